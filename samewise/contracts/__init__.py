@@ -1,0 +1,1 @@
+"""Plain data that the layers share. Nothing here imports torch."""
