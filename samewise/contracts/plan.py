@@ -7,6 +7,7 @@ from msgspec import Struct
 from samewise.contracts.cache import NULL_SLOT, CacheLayout
 
 MAX_TOP_LOGPROBS = 64
+MAX_COMMIT_ROWS = 2048  # in a step with `commit_follows`, whose layers all keep their inputs
 
 
 class Sampler(Struct, frozen=True, array_like=True, gc=False):
@@ -77,6 +78,8 @@ class StepRunner(Protocol):
     """The executor, as the scheduler sees it. Calls take effect in the order they are made."""
 
     layout: CacheLayout
+    mask_token: int  # of the draft model, if there is one
+    block_size: int  # the rows that it was trained on, anchor included; 0 without one
 
     def launch(self, plan: StepPlan) -> None:
         """Start a step. At most two may be uncollected."""
@@ -92,3 +95,5 @@ class StepRunner(Protocol):
 
         A segment is the anchor token and then mask tokens. Its pages must reach its last row.
         """
+
+    def close(self) -> None: ...

@@ -10,8 +10,12 @@ from torch import Tensor, distributed
 class Ranks:
     rank: int = 0
     size: int = 1
+    ordered: bool = True  # add partial sums in rank order
 
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        if not self.ordered:
+            distributed.all_reduce(out.copy_(x))
+            return
         # A library's all-reduce picks its order of addition by message size, which changes bits.
         first, *others = self._exchange(x)
         total = first.float()
@@ -21,6 +25,13 @@ class Ranks:
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         torch.cat(self._exchange(x), dim=1, out=out)
+
+    def least(self, value: int) -> int:
+        """The smallest of the values that the ranks offer."""
+        offer = torch.tensor([value])
+        if self.size > 1:
+            distributed.all_reduce(offer, distributed.ReduceOp.MIN)
+        return int(offer)
 
     def _exchange(self, x: Tensor) -> list[Tensor]:
         parts = list(x.new_empty(self.size, *x.shape))

@@ -39,6 +39,7 @@ def _dense(weight: Weight) -> Tensor:
 
 
 class ReferenceOps(Ops):
+    store = staticmethod(attention.store)
     attention = staticmethod(attention.paged_attention)
     short_conv = staticmethod(recurrence.short_conv)
     gated_delta = staticmethod(recurrence.gated_delta)
@@ -138,8 +139,6 @@ class ReferenceOps(Ops):
         if k is not None:
             self.store(self.rotate(k, size, angles, k_norm), v, cache, batch)
         return None if q is None else self.rotate(q, size, angles, q_norm).flatten(1)
-
-    store = staticmethod(attention.store)
 
     def experts(
         self,

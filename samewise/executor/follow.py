@@ -1,0 +1,78 @@
+"""A rank other than 0: `python -m samewise.executor.follow FOLDER RANK`."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from samewise.args import Context, publish
+from samewise.contracts.errors import ConfigError, SamewiseError
+from samewise.contracts.plan import Commit, StepPlan
+from samewise.executor.group import Group
+from samewise.executor.start import build_executor
+
+
+def follow(folder: Path, rank: int) -> None:
+    own = msgspec.msgpack.decode((folder / "context").read_bytes(), type=Context)
+    group = Group(own.args, rank, folder)
+    group.watch(_on_leader_loss)
+    context = _adopt(msgspec.msgpack.decode(group.receive(), type=Context), own)
+    publish(context)
+    executor = build_executor(context, rank)
+
+    in_flight = False
+    while True:
+        call, argument = msgspec.msgpack.decode(group.receive(), type=tuple[str, msgspec.Raw])
+        if call == "close":
+            return
+        if call == "commit":
+            executor.commit(msgspec.msgpack.decode(argument, type=list[Commit]))
+        elif call == "propose":
+            executor.propose(msgspec.msgpack.decode(argument, type=StepPlan))
+        else:
+            executor.launch(msgspec.msgpack.decode(argument, type=StepPlan))
+            if in_flight:  # stay one step behind, as an overlapping scheduler does
+                executor.collect()
+            in_flight = True
+
+
+def _adopt(leader: Context, own: Context) -> Context:
+    """Rank 0's arguments, with this machine's files and cores."""
+
+    def identity(context: Context) -> list[object]:
+        return [context.args.dtype, context.model.raw, context.draft and context.draft.raw]
+
+    if identity(leader) != identity(own):
+        raise ConfigError("This node was given another model, draft or dtype than node 0.")
+    args = replace(leader.args, threads=own.args.threads, node_rank=own.args.node_rank)
+    return replace(own, args=args)
+
+
+def _on_leader_loss(_: int) -> None:
+    time.sleep(1)  # an orderly "close" may still be on its way
+    _exit("Rank 0 has ended.")
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _exit(fault: str | None) -> NoReturn:
+    if fault:
+        print(f"Rank {sys.argv[2]}: {fault}", file=sys.stderr, flush=True)
+    os._exit(1 if fault else 0)  # an orderly exit would wait for the threads that watch peers
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        follow(Path(sys.argv[1]), int(sys.argv[2]))
+    except (SamewiseError, RuntimeError) as error:
+        _exit(str(error))
+    _exit(None)
