@@ -1,0 +1,80 @@
+"""From a resolved context to a model that is ready to run."""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from samewise.args import Context, ModelConfig
+from samewise.contracts.architectures import ARCHITECTURES
+from samewise.contracts.errors import ConfigError
+from samewise.models.base import Model
+from samewise.models.loader import Loader
+from samewise.models.modules import Module
+from samewise.models.precision import Precision
+from samewise.models.scope import Scope
+from samewise.models.tensors import Checkpoint, RandomTensors, Tensors
+from samewise.ops import create_ops
+from samewise.ops.base import Ops, OpsSettings
+
+# A multimodal checkpoint keeps its text model one level down.
+TEXT_MODEL_RENAMES = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+}
+UNUSED_TENSORS = (
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.",
+    r"mtp\.",  # layers that predict further tokens
+    r".*\.rotary_emb\.inv_freq$",
+)
+
+
+def load_model(context: Context, ops: Ops) -> Model:
+    """This rank's share of the model."""
+    if ops.ranks.size > 1:
+        check_ranks(context.model, ops.ranks.size)
+    loader = Loader(_open_tensors(context, ops.settings), ops)
+    model = _declare(context.model, loader)
+    loader.load(Precision(context, loader.modules))
+    return model
+
+
+def list_modules(model: ModelConfig) -> list[Module]:
+    """Every matrix of the model, from its config alone."""
+    return _outline(model).modules
+
+
+def check_ranks(model: ModelConfig, size: int) -> None:
+    sizes = _outline(model).rank_counts()
+    if size not in sizes:
+        raise ConfigError(
+            f"--tp-size {size} does not divide this model's heads and widths. "
+            f"Choose one of {', '.join(map(str, sizes))}."
+        )
+
+
+def _open_tensors(context: Context, settings: OpsSettings) -> Tensors:
+    if context.args.load_format == "dummy":
+        return RandomTensors(context.args.random_seed, settings.device)
+    renames = TEXT_MODEL_RENAMES | getattr(_family(context.model), "RENAMES", {})
+    return Checkpoint(Path(context.model.folder), renames, UNUSED_TENSORS)
+
+
+def _family(model: ModelConfig) -> ModuleType:
+    return import_module(f"samewise.models.families.{ARCHITECTURES[model.architecture]}")
+
+
+def _declare(model: ModelConfig, loader: Loader) -> Model:
+    # In a multimodal checkpoint it is the outer config that decides on tying.
+    tied = model.raw.get("tie_word_embeddings", model.config["tie_word_embeddings"])
+    return _family(model).build(Scope(loader, model.config).using(tie_word_embeddings=tied))
+
+
+def _outline(model: ModelConfig) -> Loader:
+    """A loader that knows the whole model's declarations, and has read nothing."""
+    host = torch.device("cpu")
+    ops = create_ops("reference", OpsSettings(host, torch.float32, torch.float32))
+    loader = Loader(RandomTensors(0, host), ops)
+    _declare(model, loader)
+    return loader

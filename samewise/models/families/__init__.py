@@ -1,0 +1,1 @@
+"""A module for each family, with `build(root)` and optionally `RENAMES` of its tensors."""
