@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from samewise.contracts.errors import ConfigError
 from samewise.contracts.schemes import SCHEMES, Scheme
 
-_BLOCKS = (32, 64, 128, 256)
+SMALLEST_BLOCK = 32
+_BLOCKS = (SMALLEST_BLOCK, 64, 128, 256)
 
 
 class Published(Struct, frozen=True, kw_only=True):

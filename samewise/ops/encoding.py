@@ -1,7 +1,5 @@
 """Low-precision formats in plain torch: the definition that the kernels are tested against."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -67,20 +65,17 @@ def hadamard(x: Tensor, size: int) -> Tensor:
     """Sylvester's transform of each run of `size` channels. Twice gives `size` times x."""
     if size == 1:
         return x.float()
-    # Float64 makes the sums exact, so that they do not vary with the library's thread count.
-    inner = min(size, 32)
-    runs = x.double().reshape(-1, inner) @ _sylvester(inner, x.device)
-    if size > inner:
-        runs = _sylvester(size // inner, x.device) @ runs.view(-1, size // inner, inner)
-    return runs.float().view(x.shape)
-
-
-@cache
-def _sylvester(size: int, device: torch.device) -> Tensor:
-    if size == 1:
-        return torch.ones(1, 1, dtype=torch.float64, device=device)
-    half = _sylvester(size // 2, device)
-    return torch.cat([torch.cat([half, half], dim=1), torch.cat([half, -half], dim=1)])
+    # Butterflies, because a matrix product's rounding may vary with the thread count. Channels
+    # go first, which makes every addition run over adjacent memory.
+    runs = x.reshape(-1, size).float().t().clone(memory_format=torch.contiguous_format)
+    spare = torch.empty_like(runs)
+    for stage in range(size.bit_length() - 1):
+        shape = (size >> stage + 1, 2, -1)
+        (a, b), (sums, differences) = runs.view(shape).unbind(1), spare.view(shape).unbind(1)
+        torch.add(a, b, out=sums)
+        torch.sub(a, b, out=differences)
+        runs, spare = spare, runs
+    return runs.t().contiguous().view(x.shape)
 
 
 def _encode(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

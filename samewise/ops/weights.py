@@ -13,7 +13,8 @@ class Weight:
 
     With a scheme, an element is its code's value times its block's scale. `values` is then int8,
     float8_e4m3fn, or uint8 `[..., N, K / 2]` with the even channel in the low four bits (an int4
-    is stored plus 8). `scales` is `[..., N, blocks]` in float32, float16 or bfloat16.
+    is stored plus 8). `scales` is `[..., N, blocks]` in the scheme's scale format, with E8M0 as
+    uint8. A scheme may rotate the rows first, so a weight can be cut or joined by rows only.
     """
 
     values: Tensor
