@@ -1,0 +1,116 @@
+"""How a field of ServerArgs is declared and checked. Flags and their docs derive from this."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import msgspec
+
+from samewise.contracts.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    section: str
+    help: str
+    automatic: str | None = None  # how rules choose the value; None if they may not
+    minimum: float | None = None
+    maximum: float | None = None
+    synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    aliases: tuple[str, ...] = ()  # other names of the field
+    envvar: str | None = None
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+
+    def option(self, default: Any, help: str, **details: Any) -> Any:
+        option = Option(section=self.title, help=help, **details)
+        return dataclasses.field(
+            default=default, repr=not option.secret, metadata={"option": option}
+        )
+
+    def resolvable(self, help: str, automatic: str, **details: Any) -> Any:
+        """A field that is None until a rule fills it. Its annotation is the resolved type."""
+        return self.option(None, help, automatic=automatic, **details)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: Any  # without None
+    default: Any
+    option: Option
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.type) if get_origin(self.type) is Literal else ()
+
+    @property
+    def is_json(self) -> bool:
+        return get_origin(self.type) is dict
+
+    def clean(self, value: Any) -> Any:
+        """The value in its one spelling, or None if it is left open."""
+        if value is None or (self.option.automatic and value == "auto"):
+            value = self.default
+        if value is None:
+            return None
+        if value is dataclasses.MISSING:
+            raise ConfigError(f"{flag(self.name)} is required")
+        if hasattr(value, "__fspath__"):
+            value = value.__fspath__()
+        if self.choices:
+            return self._choice(value)
+        try:
+            if self.is_json and isinstance(value, str):
+                value = json.loads(value)
+            value = msgspec.convert(value, self.type)
+        except (json.JSONDecodeError, msgspec.ValidationError) as error:
+            raise ConfigError(f"{flag(self.name)} is not valid: {error}") from None
+        low, high = self.option.minimum, self.option.maximum
+        if low is not None and not value >= low:
+            raise ConfigError(f"{flag(self.name)} must be at least {low}, not {value}")
+        if high is not None and not value <= high:
+            raise ConfigError(f"{flag(self.name)} must be at most {high}, not {value}")
+        return value
+
+    def _choice(self, value: Any) -> str:
+        spellings = {choice.lower(): choice for choice in self.choices} | dict(self.option.synonyms)
+        if (choice := spellings.get(str(value).lower())) is None:
+            listed = ", ".join(self.choices)
+            raise ConfigError(f"{flag(self.name)} takes one of {listed}, not {value!r}")
+        return choice
+
+
+@cache
+def fields_of(arguments: type) -> dict[str, Field]:
+    return {
+        field.name: Field(
+            field.name, _without_none(field.type), field.default, field.metadata["option"]
+        )
+        for field in dataclasses.fields(arguments)
+    }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def spelled(name: str, value: object) -> str:
+    """A setting as it would be typed."""
+    if isinstance(value, bool):
+        return flag(name if value else f"no_{name}")
+    return f"{flag(name)} {value}"
+
+
+def _without_none(annotation: Any) -> Any:
+    if get_origin(annotation) in (Union, UnionType):
+        (annotation,) = (part for part in get_args(annotation) if part is not NoneType)
+    return annotation
