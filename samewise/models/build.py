@@ -8,7 +8,6 @@ import torch
 
 from samewise.args import Context, ModelConfig
 from samewise.contracts.architectures import ARCHITECTURES
-from samewise.contracts.errors import ConfigError
 from samewise.models.base import Model
 from samewise.models.loader import Loader
 from samewise.models.modules import Module
@@ -32,8 +31,6 @@ UNUSED_TENSORS = (
 
 def load_model(context: Context, ops: Ops) -> Model:
     """This rank's share of the model."""
-    if ops.ranks.size > 1:
-        check_ranks(context.model, ops.ranks.size)
     loader = Loader(_open_tensors(context, ops.settings), ops)
     model = _declare(context.model, loader)
     loader.load(Precision(context, loader.modules))
@@ -42,16 +39,11 @@ def load_model(context: Context, ops: Ops) -> Model:
 
 def list_modules(model: ModelConfig) -> list[Module]:
     """Every matrix of the model, from its config alone."""
-    return _outline(model).modules
-
-
-def check_ranks(model: ModelConfig, size: int) -> None:
-    sizes = _outline(model).rank_counts()
-    if size not in sizes:
-        raise ConfigError(
-            f"--tp-size {size} does not divide this model's heads and widths. "
-            f"Choose one of {', '.join(map(str, sizes))}."
-        )
+    host = torch.device("cpu")
+    ops = create_ops("reference", OpsSettings(host, torch.float32, torch.float32))
+    loader = Loader(RandomTensors(0, host), ops)
+    _declare(model, loader)
+    return loader.modules
 
 
 def _open_tensors(context: Context, settings: OpsSettings) -> Tensors:
@@ -69,12 +61,3 @@ def _declare(model: ModelConfig, loader: Loader) -> Model:
     # In a multimodal checkpoint it is the outer config that decides on tying.
     tied = model.raw.get("tie_word_embeddings", model.config["tie_word_embeddings"])
     return _family(model).build(Scope(loader, model.config).using(tie_word_embeddings=tied))
-
-
-def _outline(model: ModelConfig) -> Loader:
-    """A loader that knows the whole model's declarations, and has read nothing."""
-    host = torch.device("cpu")
-    ops = create_ops("reference", OpsSettings(host, torch.float32, torch.float32))
-    loader = Loader(RandomTensors(0, host), ops)
-    _declare(model, loader)
-    return loader

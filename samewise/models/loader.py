@@ -34,21 +34,11 @@ class Loader:
         self.ops = ops
         self.products: list[Product] = []
         self.caches: list[CacheDeclaration] = []
-        self.divided: set[tuple[int, bool]] = set()  # counts that ranks share, and if they may copy
 
     @property
     def modules(self) -> list[Module]:
         parts = (part for product in self.products for part in product.parts)
         return list(dict.fromkeys(part.module for part in parts))
-
-    def rank_counts(self) -> list[int]:
-        """The numbers of ranks that can share what was declared."""
-        most = min(count for count, copied in self.divided if not copied)
-        return [
-            size
-            for size in range(1, most + 1)
-            if all(n % size == 0 or (copied and size % n == 0) for n, copied in self.divided)
-        ]
 
     def load(self, reader: Reader) -> None:
         hidden = True if self.ops.ranks.rank else None  # None: shown on a terminal only

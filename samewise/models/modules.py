@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 # A "gate" has few rows and steers the rest: a router, or a recurrence's decay.
@@ -40,7 +41,7 @@ class Part:
 
     def scaled(self, after: float | Tensor = 1.0, before: float = 1.0) -> "Part":
         """Fold in a multiplier of the outputs, and one of the input."""
-        scale = self.rows.new_ones(len(self.rows)).float() * after * before
+        scale = torch.ones(len(self.rows)) * after * before
         if bool((scale == 1).all()) and before == 1:
             return self
         return replace(self, scale=scale, bias=None if self.bias is None else self.bias / before)

@@ -61,10 +61,16 @@ class Scope:
 
         If `copied`, neighbouring ranks take the same item when there are more ranks than items.
         """
-        self.loader.divided.add((count, copied))
         ranks = self.ops.ranks
+        if count % ranks.size and not (copied and ranks.size % count == 0):
+            raise ConfigError(f"--tp-size {ranks.size} does not divide {count} in {self.prefix}*")
         first = ranks.rank * count // ranks.size
         return torch.arange(first * size, (first + max(1, count // ranks.size)) * size)
+
+    def share_width(self, width: int) -> Tensor:
+        """This rank's part of an MLP's width, which need not divide evenly."""
+        rank, size = self.ops.ranks.rank, self.ops.ranks.size
+        return torch.arange(rank * width // size, (rank + 1) * width // size)
 
     # Weights
 

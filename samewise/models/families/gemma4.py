@@ -5,7 +5,6 @@ layer's cache, experts beside the MLP, and an embedding for each layer.
 """
 
 import re
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,15 +33,18 @@ from samewise.ops.specs import Activation, Norm, Routing
 def build(root: Scope) -> Decoder:
     root.require("use_bidirectional_attention", None, "vision")
     inputs = LayerInputs(root / "model") if root.config["hidden_size_per_layer_input"] else None
-    return decoder(root, partial(layer, caches={}, inputs=inputs))
+    overrides = {int(i): own for i, own in (root.config.get("per_layer_config") or {}).items()}
+    caches: dict[str, int] = {}
+    return decoder(
+        root.using(per_layer_config=None),
+        lambda scope, i: layer(scope.using(**overrides.get(i, {})), i, caches, inputs),
+    )
 
 
 def layer(
     scope: Scope, index: int, caches: dict[str, int], inputs: "LayerInputs | None"
 ) -> list[Stage]:
     """`caches` holds the latest cache of each layer type."""
-    overrides = {int(i): own for i, own in (scope.config.get("per_layer_config") or {}).items()}
-    scope = scope.using(**overrides.get(index, {}))
     config, ops, kind = scope.config, scope.ops, scope.config["layer_types"][index]
     borrows = index >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
     attention = NormedAttention(scope / "self_attn", index, caches[kind] if borrows else None)

@@ -46,7 +46,7 @@ def experts(scope: Scope) -> Experts:
         stored = Stored(module.name, module.shape, transposed=True)
         return scope.part(module, [stored], bias=bias, **share)
 
-    own = scope.share(width)
+    own = scope.share_width(width)
     up = stack("gate_up_proj", 2 * width, hidden, rows=torch.cat([2 * own, 2 * own + 1]))
     down = stack("down_proj", hidden, width, columns=own)
     activation = Activation("swiglu_oai", gated=True, limit=float(config.get("swiglu_limit", 7.0)))

@@ -56,7 +56,7 @@ def layer(scope: Scope, index: int) -> list[Stage]:
 
 def shared_mlp(scope: Scope, scale: float) -> MLP:
     width = scope.config["shared_intermediate_size"]
-    own = scope.share(width)
+    own = scope.share_width(width)
     up = scope.matrix("input_linear", 2 * width, rows=torch.cat([own, width + own]))
     down = scope.matrix("output_linear", scope.config["hidden_size"], width, columns=own)
     activation = Activation(scope.function(), gated=True)

@@ -53,7 +53,7 @@ def layer(scope: Scope, index: int) -> list[Stage]:
 
 
 def plain_mlp(scope: Scope, width: int) -> MLP:
-    own, bias = scope.share(width), scope.config["mlp_bias"]
+    own, bias = scope.share_width(width), scope.config["mlp_bias"]
     up = scope.matrix("up_proj", width, rows=own, bias=bias)
     down = scope.matrix("down_proj", scope.config["hidden_size"], width, columns=own, bias=bias)
     activation = Activation(scope.function("mlp_hidden_act"))
@@ -63,7 +63,7 @@ def plain_mlp(scope: Scope, width: int) -> MLP:
 def mixture(scope: Scope) -> Mixer:
     config = scope.config
     count, width = config["n_routed_experts"], config["moe_intermediate_size"]
-    size, own = config["moe_latent_size"] or config["hidden_size"], scope.share(width)
+    size, own = config["moe_latent_size"] or config["hidden_size"], scope.share_width(width)
     activation = Activation(scope.function("mlp_hidden_act"))
     experts = Experts(
         Linear(

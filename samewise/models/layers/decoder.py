@@ -47,6 +47,7 @@ class Decoder:
     ) -> None:
         config, body, self.ops = root.config, root / "model", root.ops
         root.require("is_causal", True, None)
+        root.require("per_layer_config", None, {})
         self.vocab_size: int = config["vocab_size"]
         self.hidden_size: int = config["hidden_size"]
         self.caches = root.loader.caches

@@ -48,7 +48,7 @@ def gated_experts(
     scope: Scope, count: int, width: int, routing: Routing, output_scale: float | Tensor = 1.0
 ) -> Experts:
     """The gated MLPs under `experts`. `output_scale` is one number, or `[count, 1]`."""
-    hidden, own = scope.config["hidden_size"], scope.share(width)
+    hidden, own = scope.config["hidden_size"], scope.share_width(width)
     gate_and_up = [
         expert_part(scope, "gate_up_proj", (count, 2 * width, hidden), own, half=half)
         for half in (0, 1)

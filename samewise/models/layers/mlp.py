@@ -29,7 +29,7 @@ def gated_mlp(
 ) -> MLP:
     """down(act(gate(x)) * up(x)). `width` defaults to the config's `intermediate_size`."""
     width = width or scope.config["intermediate_size"]
-    own = scope.share(width)
+    own = scope.share_width(width)
     gate, up = (scope.matrix(name, width, rows=own, bias=bias) for name in ("gate_proj", "up_proj"))
     down = scope.matrix("down_proj", scope.config["hidden_size"], width, columns=own, bias=bias)
     activation = Activation(scope.function(), gated=True)
