@@ -53,7 +53,6 @@ class StepPlan(Struct, array_like=True):
     # (source, target) copies that are made before the step runs.
     page_copies: list[tuple[int, int]] = []
     window_page_copies: list[tuple[int, int]] = []
-    state_copies: list[tuple[int, int]] = []
     commit_follows: bool = False  # keep the recurrent layers' inputs for `commit`
 
 

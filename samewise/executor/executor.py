@@ -17,17 +17,18 @@ from samewise.executor.pools import Pools, plan_layout
 from samewise.models import load_model
 from samewise.models.base import Step
 from samewise.ops.base import Ops
-from samewise.speculative.dflash import load_draft
+from samewise.speculative.draft import Draft
 
 
 class Executor:
     def __init__(self, context: Context, ops: Ops) -> None:
         args = context.args
-        assert args.page_size and args.max_running_requests and args.context_length
         self._ops = ops
         self._model = load_model(context, ops)
-        self._draft = load_draft(context, ops, self._model)
-        self.mask_token = self._draft.config.mask_token if self._draft else 0
+        self._draft = None
+        if args.speculative_algorithm == "DFLASH":
+            self._draft = Draft(context, ops, self._model)
+        self.mask_token = self._draft.mask_token if self._draft else 0
         self.block_size = self._draft.config.block_size if self._draft else 0
         self._caches = self._model.caches + (self._draft.caches if self._draft else [])
 
@@ -40,7 +41,7 @@ class Executor:
 
         forward = partial(Forward, ops=ops, tables=self._tables, max_sequences=sequences)
         self._target = forward(self._run_target, self._pools.storage)
-        self._proposer = forward(self._run_draft, self._pools.storage)
+        self._proposer = forward(self._draft.forward, self._pools.storage) if self._draft else None
         self._head = Head(self._model, ops)
         self._in_flight: deque[PendingPicks] = deque()
         self._last_picks: Tensor | None = None
@@ -62,6 +63,7 @@ class Executor:
         self._target.commit(commits)
 
     def propose(self, plan: StepPlan) -> list[int]:
+        assert self._proposer is not None
         self._pools.copy(plan)
         hidden, starts = self._proposer.run(plan.segments)
         return self._head.launch(hidden, plan.segments, starts).wait().tokens
@@ -73,20 +75,12 @@ class Executor:
         if self._draft is None:
             return self._model.forward(step)[0]
         hidden, taps = self._model.forward(step, self._draft.config.taps)
-        self._draft.write_context(self._draft_step(step), taps)
+        self._draft.write_context(step, taps)
         return hidden
-
-    def _run_draft(self, step: Step) -> Tensor:
-        assert self._draft is not None
-        return self._draft.forward(self._draft_step(step), self._model.embed(step.batch.tokens))
-
-    def _draft_step(self, step: Step) -> Step:
-        return Step(step.batch, step.storage[len(self._model.caches) :])
 
     def _memory_budget(self, context: Context) -> int:
         """What `--mem-fraction-static` leaves for the pools, now that the weights are loaded."""
         fraction = context.args.mem_fraction_static
-        assert fraction is not None
         if self._ops.settings.device.type == "cpu":
             share = context.platform.memory // (context.args.tp_size // context.args.nnodes)
             return int(fraction * share) - psutil.Process().memory_info().rss
@@ -99,7 +93,6 @@ class Executor:
     def _largest_step_bytes(self, context: Context) -> int:
         """The GPU memory that a full step of padding rows works in."""
         args, ops = context.args, self._ops
-        assert args.chunked_prefill_size and args.max_running_requests
         storage = Pools(self._caches, CacheLayout(self._tables.page_size, 0), ops).storage
         torch.cuda.reset_peak_memory_stats()
         before, most = torch.cuda.memory_allocated(), args.chunked_prefill_size

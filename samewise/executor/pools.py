@@ -27,8 +27,6 @@ _MAX_TOKENS = 1 << 23  # past this, bookkeeping costs more than the cache is lik
 def plan_layout(
     caches: Sequence[CacheDeclaration], kv_itemsize: int, budget: int, args: ServerArgs
 ) -> CacheLayout:
-    assert args.page_size and args.max_running_requests
-    assert args.context_length and args.chunked_prefill_size
     page_size, requests = args.page_size, args.max_running_requests
     paged = [cache for cache in caches if isinstance(cache, TokenCache)]
     element = page_size * kv_itemsize
@@ -75,13 +73,11 @@ class Pools:
         self.storage: list[PagedCache | Tensor] = []
         self._pages: list[Tensor] = []
         self._window_pages: list[Tensor] = []
-        self._states: list[Tensor] = []
         for declared in caches:
             if isinstance(declared, StateCache):
                 shape = (layout.state_slots + 1, *declared.shape)
                 states = torch.empty(shape, dtype=torch.float32, device=ops.settings.device)
                 states[NULL_SLOT] = 0
-                self._states.append(states)
                 self.storage.append(states)
             else:
                 pages = layout.window_pages if declared.window else layout.pages
@@ -94,7 +90,6 @@ class Pools:
         for tensors, copies in (
             (self._pages, plan.page_copies),
             (self._window_pages, plan.window_page_copies),
-            (self._states, plan.state_copies),
         ):
             for source, target in copies if tensors else ():
                 torch._foreach_copy_([t[target] for t in tensors], [t[source] for t in tensors])

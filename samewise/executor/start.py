@@ -6,13 +6,12 @@ from samewise.args import Context
 from samewise.contracts.errors import ConfigError
 from samewise.executor.executor import Executor
 from samewise.ops import create_ops
-from samewise.ops.base import OpsSettings
+from samewise.ops.base import Ops, OpsSettings
 from samewise.ops.ranks import Ranks
 
 
-def build_executor(context: Context, rank: int = 0) -> Executor:
+def open_ops(context: Context, rank: int = 0) -> Ops:
     args = context.args
-    assert args.device and args.dtype and args.attention_backend and args.threads
     local_ranks = args.tp_size // args.nnodes
     device = torch.device(args.device)
     if device.type == "cuda":
@@ -24,19 +23,23 @@ def build_executor(context: Context, rank: int = 0) -> Executor:
         device=device,
         dtype=dtype,
         kv_dtype=torch.float8_e4m3fn if args.kv_cache_dtype == "fp8_e4m3" else dtype,
-        threads=max(1, args.threads // local_ranks),
+        threads=args.threads,
         deterministic=deterministic,
         graphs=not args.disable_cuda_graph,
         ranks=Ranks(rank, args.tp_size, ordered=deterministic),
     )
     torch.set_num_threads(settings.threads)
+    return create_ops(args.attention_backend, settings)
+
+
+def build_executor(context: Context, rank: int = 0) -> Executor:
     try:
-        executor = Executor(context, create_ops(args.attention_backend, settings))
+        executor = Executor(context, open_ops(context, rank))
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             "The model does not fit in the GPU's free memory. Use --quantization, a larger "
             "--tp-size or a smaller --chunked-prefill-size, or stop what else uses the GPU."
         ) from error
-    if args.attention_backend != "reference":
+    if context.args.attention_backend != "reference":
         torch.set_num_threads(1)  # torch's spinning workers would take cores from the kernels
     return executor

@@ -34,10 +34,6 @@ def _select(weight: Weight, index: int | Tensor) -> Weight:
     return Weight(weight.values[index], scales, weight.scheme)
 
 
-def _dense(weight: Weight) -> Tensor:
-    return weight.values.float() if weight.scheme is None else encoding.decode(weight)
-
-
 class ReferenceOps(Ops):
     store = staticmethod(attention.store)
     attention = staticmethod(attention.paged_attention)
@@ -72,14 +68,14 @@ class ReferenceOps(Ops):
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0, first: int = 0) -> Tensor:
         index = tokens.long() - first
         held = (index >= 0) & (index < len(table.weight.values))
-        return _dense(_select(table.weight, index * held)) * held[:, None] * scale
+        return encoding.decode(_select(table.weight, index * held)) * held[:, None] * scale
 
     def product(self, x: Tensor, weight: Weight) -> Tensor:
         if weight.scheme is not None and weight.scheme.activation_format is not None:
             x = encoding.round_activations(x, weight.scheme)
         else:
             x = x.to(self.settings.dtype).float()
-        return functional.linear(x, _dense(weight))
+        return functional.linear(x, encoding.decode(weight))
 
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, float32: bool = False

@@ -1,0 +1,1 @@
+"""Trains a DFlash draft on a target model's own responses."""

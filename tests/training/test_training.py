@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from samewise import Engine
+from samewise.contracts.dflash import read_draft_config
+from samewise.models.tensors import Checkpoint
+from samewise.training.blocks import Blocks, TrainingOps
+from samewise.training.responses import read_responses
+from samewise.training.student import Student
+from tests.checkpoints import tiny_checkpoint
+from tests.drafts import BLOCK, CONFIG, HIDDEN, save_draft
+from tests.speculative.test_dflash import assistant
+
+QUESTIONS = ["What is 2 + 2?", "Name a colour."]
+GREEDY = {"temperature": 0, "max_new_tokens": 24}
+
+
+def test_blocks_that_train_together_equal_transformers_one_by_one(tmp_path):
+    target = {"hidden_size": HIDDEN, "num_hidden_layers": 2, "vocab_size": 100}
+    ops = TrainingOps(torch.device("cpu"), torch.float32)
+    student = Student(read_draft_config(CONFIG, target), ops, Checkpoint(save_draft(tmp_path)))
+    torch.manual_seed(0)
+    texts = [(torch.randn(12, 2 * HIDDEN), [3, 5, 12]), (torch.randn(9, 2 * HIDDEN), [9])]
+    pairs = [(features, anchor) for features, anchors in texts for anchor in anchors]
+    embedded = torch.randn(len(pairs), BLOCK, HIDDEN)
+    blocks = Blocks(
+        torch.cat([anchor + torch.arange(BLOCK) for _, anchor in pairs]),
+        [len(features) for features, _ in texts],
+        [torch.tensor(anchors).repeat_interleave(BLOCK) for _, anchors in texts],
+    )
+    together = student(torch.cat([f for f, _ in texts]), embedded.flatten(0, 1), blocks)
+
+    oracle = assistant(layer_types=["full_attention"] * 2)
+    alone = [
+        oracle(block[None], features[None, :anchor], {"full_attention": None}).last_hidden_state[0]
+        for block, (features, anchor) in zip(embedded, pairs, strict=True)
+    ]
+    torch.testing.assert_close(together, torch.cat(alone), atol=1e-4, rtol=0)
+
+
+def test_a_line_cut_short_by_a_kill_is_dropped(tmp_path):
+    whole = b'{"index":0,"prompt":[1],"output":[2],"seconds":1.0}\n'
+    (path := tmp_path / "responses.jsonl").write_bytes(whole + whole[:20])
+    assert [response.tokens for response in read_responses(path)] == [[1, 2]]
+    assert path.read_bytes() == whole
+
+
+def train(tmp_path, minutes, *flags):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS))
+    command = [sys.executable, "-m", "samewise", "train-draft", "--prompts", prompts]
+    command += ["--model-path", tiny_checkpoint("llama"), "--output", tmp_path / "draft"]
+    command += ["--minutes", str(minutes), "--max-new-tokens", "24", "--layers", "1", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+def test_a_trained_draft_is_accepted_changes_nothing_and_resumes(tmp_path):
+    minutes, state = 0.0, tmp_path / "draft" / "training" / "state.pt"
+    # The budget is wall time, so a busy machine needs more of it to take the same steps.
+    while not state.exists() or torch.load(state)["acceptance"] < 3:
+        minutes += 0.25
+        assert minutes <= 3
+        assert (finished := train(tmp_path, minutes)).returncode == 0, finished.stderr
+
+    draft = str(tmp_path / "draft")
+    with Engine(tiny_checkpoint("llama"), speculative_draft_model_path=draft) as engine:
+        chat = [{"role": "user", "content": QUESTIONS[0]}]
+        plain, drafted = (
+            engine.chat(chat, GREEDY, return_logprob=True, speculative_num_draft_tokens=count)
+            for count in (0, 8)
+        )
+    assert drafted["meta_info"]["spec_accept_length"] > 2.5
+    key = "output_token_logprobs"
+    assert drafted["meta_info"][key] == plain["meta_info"][key]
+
+    weights = (tmp_path / "draft" / "model.safetensors").read_bytes()
+    assert train(tmp_path, minutes).returncode == 0
+    refused = train(tmp_path, minutes + 1, "--block-size", "4")
+    assert refused.returncode != 0
+    assert "other block_size" in refused.stderr
+    assert (tmp_path / "draft" / "model.safetensors").read_bytes() == weights
