@@ -48,7 +48,7 @@ def list_modules(model: ModelConfig) -> list[Module]:
 
 def _open_tensors(context: Context, settings: OpsSettings) -> Tensors:
     if context.args.load_format == "dummy":
-        return RandomTensors(context.args.random_seed, settings.device)
+        return RandomTensors(context.args.random_seed or 0, settings.device)
     renames = TEXT_MODEL_RENAMES | getattr(_family(context.model), "RENAMES", {})
     return Checkpoint(Path(context.model.folder), renames, UNUSED_TENSORS)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from samewise.contracts.cache import CacheDeclaration
+from samewise.contracts.errors import ConfigError
 from samewise.models.modules import Index, Module, Part, Stored
 from samewise.models.tensors import Tensors
 from samewise.ops.base import Ops
@@ -22,7 +23,8 @@ class Reader(Protocol):
 
 
 class Product(Protocol):
-    parts: Sequence[Part]
+    @property
+    def parts(self) -> Sequence[Part]: ...
 
     def pack(self, fused: list[tuple[list[Part], Weight]]) -> None:
         """Take the parts' weights. Neighbours are joined as long as their format is the same."""
@@ -49,9 +51,14 @@ class Loader:
     def _fuse(self, parts: Sequence[Part], reader: Reader) -> list[tuple[list[Part], Weight]]:
         def first_row(part: Part) -> Weight:
             stored, expert = next(_matrices(part))
-            return reader.read(
-                self.tensors, part.module, stored, (*expert, slice(0, 1), part.columns)
-            )
+            index = *expert, slice(0, 1), part.columns
+            row = reader.read(self.tensors, part.module, stored, index)
+            if row.scheme is None and not row.values.is_floating_point():
+                raise ConfigError(
+                    f"Tensor {stored.name} is {row.values.dtype}, but config.json has no "
+                    "quantization_config that says how to read it."
+                )
+            return row
 
         samples = {part: first_row(part) for part in parts}
         runs = [list(run) for _, run in groupby(parts, lambda part: _format(samples[part]))]

@@ -14,6 +14,7 @@ from samewise.models.modules import Module, Part, Role, Stored
 from samewise.ops.base import Ops
 from samewise.ops.specs import Function, Norm
 
+BLOCK = 32  # channels under one scale in the 4-bit schemes, which ranks should not cut through
 FUNCTIONS: dict[str, Function] = {
     "silu": "silu",
     "swish": "silu",
@@ -70,7 +71,9 @@ class Scope:
     def share_width(self, width: int) -> Tensor:
         """This rank's part of an MLP's width, which need not divide evenly."""
         rank, size = self.ops.ranks.rank, self.ops.ranks.size
-        return torch.arange(rank * width // size, (rank + 1) * width // size)
+        unit = BLOCK if width % BLOCK == 0 and width >= BLOCK * size else 1
+        units = width // unit
+        return torch.arange(rank * units // size * unit, (rank + 1) * units // size * unit)
 
     # Weights
 

@@ -96,7 +96,7 @@ class Checkpoint(Tensors):
         )
 
     def skip(self, pattern: str) -> None:
-        self.unread -= set(filter(re.compile(pattern).match, self.unread))
+        self.unread = {name for name in self.unread if not re.match(pattern, name)}
 
     def finish(self) -> None:
         self._unmap()

@@ -1,0 +1,156 @@
+"""What the loader accepts, skips and refuses."""
+
+import json
+import math
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from samewise.args import ServerArgs, resolve
+from samewise.contracts.errors import ConfigError
+from samewise.models import list_modules, loader, tensors
+from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_logprobs, transformers_model
+from tests.harness import random_tokens
+from tests.stepping import executor_for, run, scoring, segment
+
+TOKENS = random_tokens(25, seed=0)
+
+
+def logprobs(folder, **flags):
+    executor = executor_for(
+        folder, attention_backend="reference", dtype="float32", threads=1, **flags
+    )
+    return run(executor, segment(TOKENS, picks=scoring(TOKENS))).logprobs
+
+
+def weights_of(family):
+    files = tiny_checkpoint(family).glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def altered(folder, family, weights=None, **config):
+    """A copy of a checkpoint in one file, with some tensors replaced or (given None) removed."""
+    kept = {
+        n: t.clone() for n, t in (weights_of(family) | (weights or {})).items() if t is not None
+    }
+    save_file(kept, folder / "model.safetensors")
+    original = json.loads((tiny_checkpoint(family) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(original | config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "tensor", "message"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight", None, "is missing"),
+        ("llama", "model.norm.weight", None, "is missing"),
+        ("qwen3", "lm_head.weight", None, "is missing"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.4.down_proj.weight", None, "is missing"),
+        ("llama", "model.layers.0.self_attn.q_proj.bias", torch.ones(144), "Unexpected"),
+        ("llama", "model.layers.2.input_layernorm.weight", torch.ones(72), "Unexpected"),
+        ("deepseek_v3", "model.layers.3.enorm.weight", torch.ones(72), "Unexpected"),
+        ("llama", "model.embed_tokens.weight", torch.ones(262, 72), r"shape \[262, 72\]"),
+        ("llama", "model.layers.0.mlp.up_proj.weight", torch.ones(108, 72).char(), "torch.int8"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(tmp_path, family, name, tensor, message):
+    with pytest.raises(ConfigError, match=message) as error:
+        logprobs(altered(tmp_path, family, {name: tensor}))
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "named"),
+    [
+        ("llama", "rope_parameters", {"rope_type": "dynamic", "factor": 2.0}, "dynamic"),
+        ("llama", "partial_rotary_factor", 0.5, "partial_rotary_factor"),
+        ("llama", "hidden_act", "gelu", "hidden_act"),
+        ("llama", "is_causal", False, "is_causal"),
+        ("qwen3", "layer_types", ["full_attention", "chunked_attention"], "chunked_attention"),
+        ("mistral", "per_layer_config", {"1": {"sliding_window": 5}}, "per_layer_config"),
+        ("gemma3", "use_bidirectional_attention", True, "use_bidirectional_attention"),
+        ("gemma4", "use_bidirectional_attention", "all", "is_causal|use_bidirectional_attention"),
+        ("deepseek_v2", "norm_topk_prob", True, "norm_topk_prob"),
+        ("deepseek_v3", "scoring_func", "softmax", "scoring_func"),
+        ("nemotron_h", "sliding_window", 8, "sliding_window"),
+        ("gpt_oss", "swiglu_alpha", 1.0, "swiglu_alpha"),
+    ],
+)
+def test_an_unimplemented_setting_is_refused_by_name(tmp_path, family, key, value, named):
+    with pytest.raises(ConfigError, match=named):
+        logprobs(altered(tmp_path, family, **{key: value}))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("qwen3_5_vision", "mtp.layers.0.input_layernorm.weight"),
+        ("deepseek_v3", "model.layers.2.enorm.weight"),
+        ("glm4_moe", "model.layers.2.enorm.weight"),
+        ("gemma4", "model.layers.3.self_attn.k_norm.weight"),
+    ],
+)
+def test_published_extras_are_skipped(tmp_path, family, name):
+    folder = altered(tmp_path, family, {name: torch.ones(3)})
+    assert logprobs(folder) == logprobs(tiny_checkpoint(family))
+
+
+def test_granites_published_layer_names(tmp_path):
+    folder = altered(tmp_path, "granite", layer_types=["mamba", "attention"])
+    assert logprobs(folder) == logprobs(tiny_checkpoint("granite"))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_head_beside_a_tied_table_is_treated_as_in_transformers(tmp_path, factor):
+    head = weights_of("llama")["model.embed_tokens.weight"] * factor
+    folder = altered(tmp_path, "llama", {"lm_head.weight": head})
+    expected = transformers_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
+    assert logprobs(folder) == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:-9])]
+)
+def test_a_damaged_shard_is_named(tmp_path, damage):
+    folder = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "copy")
+    shard = max(folder.glob("*.safetensors"))
+    damage(shard)
+    with pytest.raises(ConfigError, match=shard.name):
+        logprobs(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "deepseek_v3", "gpt_oss"])
+def test_reading_in_small_pieces_changes_nothing(monkeypatch, family):
+    whole = logprobs(tiny_checkpoint(family))
+    monkeypatch.setattr(loader, "PIECE_ELEMENTS", 2000)
+    monkeypatch.setattr(tensors, "MAPPED_BYTES", 20_000)
+    assert logprobs(tiny_checkpoint(family)) == whole
+
+
+def test_no_file_stays_mapped(tmp_path):
+    folder = altered(tmp_path, "qwen2")
+    executor = executor_for(folder, attention_backend="reference", dtype="float32")
+    assert not [m.path for m in psutil.Process().memory_maps() if str(folder) in m.path]
+    executor.close()
+
+
+@pytest.mark.parametrize("family", [name for name in RECIPES if "vision" not in name])
+def test_modules_are_transformers_matrices_each_once(family):
+    folder = tiny_checkpoint(family)
+    modules = list_modules(resolve(ServerArgs(model_path=str(folder))).model)
+    matrices = [
+        parameter
+        for name, parameter in transformers_model(folder).named_parameters()
+        if parameter.ndim > 1 and not name.endswith(("bias", "conv.weight", "conv1d.weight"))
+    ]
+    assert sorted(math.prod(m.shape) for m in modules) == sorted(m.numel() for m in matrices)
+
+
+@pytest.mark.parametrize("family", RECIPES)
+def test_random_weights_need_only_the_config(tmp_path, family):
+    shutil.copy(tiny_checkpoint(family) / "config.json", tmp_path)
+    assert all(-20 < logprob < 0 for logprob in logprobs(tmp_path, load_format="dummy"))
