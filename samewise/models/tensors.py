@@ -154,7 +154,7 @@ class RandomTensors(Tensors):
     """
 
     LENGTH = 1 << 22
-    STRIDES = (1031, 3, 1)
+    STRIDES = (29, 3, 1)
 
     def __init__(self, seed: int, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(seed)
