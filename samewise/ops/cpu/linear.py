@@ -1,0 +1,193 @@
+"""The driver of every matrix product, whatever the weights' format, and the embedding lookup.
+
+A work item is a block of rows times one panel. A thread prepares the block (rounds or quantizes
+it) in its own scratch, and keeps it there for as long as its items share it.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from numba.types import float32
+from torch import Tensor
+
+from samewise.ops.cpu.arguments import Bytes, Floats, Ints, Rows, present, row
+from samewise.ops.cpu.compiler import Kernel, helper
+from samewise.ops.cpu.functions import FUNCTIONS, SWIGLU_OAI, activate
+from samewise.ops.cpu.launcher import Launcher
+from samewise.ops.cpu.matrix import Format, Matrix
+from samewise.ops.cpu.staging import Staged
+from samewise.ops.cpu.threads import memo
+from samewise.ops.cpu.tile import PANEL
+from samewise.ops.cpu.vectors import LANES, bitcast, load, maximum, minimum, splat, store
+
+_SUMS_BYTES = 4096  # the start of scratch takes a tile's sums, and the prepared rows follow
+
+
+class Groups(NamedTuple):
+    """Runs of result rows that each go through one matrix of a stack."""
+
+    count: Ints  # [1]
+    table: Ints  # [count, 3]: matrix, first row, and 1 to `Matrix.block_rows` rows
+    sources: Ints  # the row of x for each result row; None if it is the same row
+
+
+class _Product(NamedTuple):
+    rows: Ints
+    groups: Groups
+    x: Rows
+    residual: Rows
+    out: Rows
+    weights: Bytes
+    stack: int
+    panels: int
+    panel_bytes: int
+    width: int
+    depth: int
+    operand_bytes: int
+    block_rows: int
+    bias: Floats
+    scale: Floats
+    function: int
+    gated: bool
+    limit: float
+
+
+def multiply(
+    launcher: Launcher,
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    residual: Tensor | None = None,
+    groups: Groups | None = None,
+) -> Tensor:
+    """Fill `out`. Without `groups`, a stack's matrices take consecutive channels of x and out."""
+    stack, panels, panel_bytes = matrix.panels.shape
+    if x.shape[1] != matrix.depth * (1 if groups else stack):
+        raise ValueError(f"{x.shape[1]} channels do not fit a matrix of depth {matrix.depth}")
+    activation = matrix.activation
+    arguments = _Product(
+        *(launcher.live(x), groups or Groups(None, None, None), x, residual, out),
+        *(matrix.panels, stack, panels, panel_bytes, matrix.width, matrix.depth),
+        *(matrix.operand_bytes, matrix.block_rows, matrix.bias, matrix.scale),
+        *(FUNCTIONS.index(activation.function), activation.gated, activation.limit),
+    )
+    launcher.launch(_product_kernel(matrix.format), arguments)
+    return out
+
+
+def _plan_product(a: _Product, threads: int) -> int:
+    if present(a.groups.count):
+        return a.groups.count[0] * a.panels
+    return a.stack * -(-a.rows[0] // a.block_rows) * a.panels
+
+
+@helper
+def _locate(a: _Product, block: int, height: int) -> tuple[int, int, int, int]:
+    """A block's matrix, the head whose channels it uses, its first row and its number of rows."""
+    if present(a.groups.count):
+        entry = a.groups.table + 3 * block
+        return entry[0], 0, entry[1], entry[2]
+    rows = a.rows[0]
+    if rows <= a.block_rows:
+        return block, block, 0, rows
+    blocks, tiles = -(-rows // a.block_rows), -(-rows // height)
+    head, index = divmod(block, blocks)
+    first = tiles * index // blocks * height
+    return head, head, first, min(tiles * (index + 1) // blocks * height, rows) - first
+
+
+@helper
+def _affine(a: _Product, sums: Floats, panel: int, at: int) -> Staged:
+    y = load(sums + at)
+    if present(a.bias):
+        y += load(a.bias + (panel * PANEL + at))
+    if present(a.scale):
+        y *= load(a.scale + (panel * PANEL + at))
+    return y
+
+
+@helper
+def _finish_row(a: _Product, sums: Floats, panel: int, index: int, first: int, count: int) -> None:
+    for at in range(0, count, LANES):
+        y = activate(a.function, _affine(a, sums, panel, at), a.limit)
+        if a.gated:
+            up = _affine(a, sums, panel, at + PANEL // 2)
+            if a.function == SWIGLU_OAI:
+                up = minimum(maximum(up, -a.limit), a.limit) + 1.0
+            y *= up
+        if present(a.residual):
+            y += load(row(a.residual, index) + (first + at), count - at)
+        store(row(a.out, index) + (first + at), y, count - at)
+
+
+@cache
+def _product_kernel(format: Format) -> Kernel:
+    prepare, multiply_tile, _, height = format
+
+    def product(a: _Product, item: int, scratch: Bytes) -> None:
+        block, panel = divmod(item, a.panels)
+        matrix, head, first, rows = _locate(a, block, height)
+        sums, operands = bitcast(scratch, float32), scratch + _SUMS_BYTES
+        if memo(scratch)[0] != block:
+            memo(scratch)[0] = block
+            for at in range(rows):
+                source = a.groups.sources[first + at] if present(a.groups.sources) else first + at
+                x = row(a.x, source) + head * a.depth
+                prepare(x, a.depth, operands + at * a.operand_bytes)
+
+        run = PANEL // 2 if a.gated else PANEL
+        column, columns = head * a.width + panel * run, min(run, a.width - panel * run)
+        panel += matrix * a.panels
+        weights = a.weights + panel * a.panel_bytes
+        tiles = -(-rows // height)
+        # The tiles fetch the next panel between them. A lone tile is left to the hardware.
+        share = a.panel_bytes // tiles if tiles > 1 else 0
+        done = 0
+        for tile in range(tiles):
+            count = -((done - rows) // (tiles - tile))  # even heights: a low tile is slow
+            ahead = weights + (a.panel_bytes + tile * share)
+            prepared = operands + done * a.operand_bytes
+            multiply_tile(count, prepared, a.operand_bytes, weights, a.depth, sums, ahead, share)
+            for at in range(count):
+                _finish_row(a, sums + at * PANEL, panel, first + done + at, column, columns)
+            done += count
+
+    return Kernel(_plan_product, product)
+
+
+class _Lookup(NamedTuple):
+    rows: Ints
+    tokens: Ints
+    out: Rows
+    weights: Bytes
+    panel_bytes: int
+    first: int
+    count: int
+    scale: float
+
+
+def embed(launcher: Launcher, tokens: Tensor, table: Matrix, scale: float, first: int) -> Tensor:
+    out = launcher.empty(len(tokens), table.depth)
+    weights = table.panels, table.panels.shape[2]
+    arguments = _Lookup(launcher.live(tokens), tokens, out, *weights, first, table.width, scale)
+    launcher.launch(_lookup_kernel(table.format), arguments)
+    return out
+
+
+def _plan_lookup(a: _Lookup, threads: int) -> int:
+    return a.rows[0]
+
+
+@cache
+def _lookup_kernel(format: Format) -> Kernel:
+    unpack = format.unpack
+
+    def lookup(a: _Lookup, item: int, scratch: Bytes) -> None:
+        index, out, depth = a.tokens[item] - a.first, row(a.out, item), a.out.width
+        held = 0 <= index < a.count
+        if held:
+            unpack(a.weights + index // PANEL * a.panel_bytes, index % PANEL, depth, out)
+        for at in range(0, depth, LANES):
+            store(out + at, load(out + at, depth - at) * a.scale if held else splat(0), depth - at)
+
+    return Kernel(_plan_lookup, lookup)

@@ -1,0 +1,133 @@
+"""Matrices packed in panels of `PANEL` columns, and the formats of plain weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from numba.types import uint32
+from torch import Tensor
+from torch.nn import functional
+
+from samewise.ops.cpu.arguments import Bytes, Floats
+from samewise.ops.cpu.compiler import helper
+from samewise.ops.cpu.memory import Arena, round_up
+from samewise.ops.cpu.staging import Staged, loop, primitive
+from samewise.ops.cpu.tile import (
+    BFLOAT16,
+    FLOAT32,
+    HEIGHT,
+    PANEL,
+    Element,
+    Lookahead,
+    Sums,
+    emit_tile,
+    multiply_step,
+    round_operand,
+)
+from samewise.ops.cpu.vectors import LANES, bitcast, load, store
+from samewise.ops.specs import Activation
+from samewise.ops.weights import Weight
+
+_BLOCK_BYTES = 384 << 10  # of prepared rows: they share the second-level cache with two panels
+_MAX_BLOCK_ROWS = 132
+
+
+class Format(NamedTuple):
+    """What the product's driver needs of a weight format. Pointers to packed data are bytes."""
+
+    # (x, depth, operand): one row of floats, as `multiply` wants it; it may use the scratch after it
+    prepare: Callable[..., None]
+    # (rows, operands, operand bytes, panel, depth, out, ahead, ahead bytes): a tile of rows times
+    # a panel into `out[rows, PANEL]`, fetching the bytes at `ahead` meanwhile
+    multiply: Callable[..., None]
+    # (panel, column, depth, out): one column's weights as floats
+    unpack: Callable[..., None]
+    height: int = HEIGHT  # the most rows that `multiply` takes
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    format: Format
+    panels: Tensor  # uint8 [stack, panels, bytes]
+    width: int  # of the result
+    depth: int
+    operand_bytes: int  # of one prepared row
+    bias: Tensor | None  # [stack, panels, PANEL]
+    scale: Tensor | None
+    activation: Activation
+
+    @property
+    def block_rows(self) -> int:
+        """The most rows that a thread prepares at once."""
+        height = self.format.height
+        return max(min(_BLOCK_BYTES // self.operand_bytes, _MAX_BLOCK_ROWS) // height, 1) * height
+
+
+def by_panel(x: Tensor, gated: bool) -> Tensor:
+    """`[..., N, X]` as `[stack, panels, PANEL, X]`, padded with zeros.
+
+    A gated matrix's panel has half a panel of gates and then the columns that they gate.
+    """
+    halves = 2 if gated else 1
+    run = PANEL // halves
+    x = x.reshape(-1, halves, x.shape[-2] // halves, x.shape[-1])
+    if missing := -x.shape[2] % run:
+        x = functional.pad(x, (0, 0, 0, missing))
+    return x.unflatten(2, (-1, run)).transpose(1, 2).flatten(2, 3)
+
+
+def by_column(x: Tensor | None, gated: bool) -> Tensor | None:
+    return None if x is None else by_panel(x.float()[..., None], gated)[..., 0].contiguous()
+
+
+def pack_plain(
+    weight: Weight, gated: bool, dtype: torch.dtype, arena: Arena
+) -> tuple[Format, Tensor, int]:
+    """The format, panels of `[words of depth, PANEL]`, and the bytes of a prepared row."""
+    element = BFLOAT16 if dtype == torch.bfloat16 else FLOAT32
+    depth = round_up(weight.channels, element.pair)
+    stack = weight.values.reshape(-1, *weight.values.shape[-2:])
+    count = -(-stack.shape[1] // PANEL)
+    panels = arena.take(len(stack) * count * PANEL * depth * dtype.itemsize)
+    panels = panels.view(len(stack), count, -1)
+    for source, target in zip(stack, panels, strict=True):
+        if source.shape[1] != depth:
+            source = functional.pad(source, (0, 1))
+        words = by_panel(source.to(dtype).contiguous().view(torch.int32), gated)[0]
+        target.view(torch.int32).view(count, -1, PANEL).copy_(words.transpose(1, 2))
+    return plain_format(element), panels, round_up(depth, LANES) * element.operand.bitwidth // 8
+
+
+@cache
+def plain_format(element: Element) -> Format:
+    rounded, operand_type, pair = round_operand(element), element.operand, element.pair
+
+    @helper
+    def prepare(x: Floats, depth: int, operand: Bytes) -> None:
+        for at in range(0, depth, LANES):
+            store(bitcast(operand, operand_type) + at, rounded(load(x + at, depth - at)))
+
+    @primitive
+    def multiply(rows, operands, stride, panel, depth, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
+        steps = (depth + (pair - 1)) // pair
+
+        def accumulate(sums: Sums, vectors: range) -> None:
+            starts = [operands + row * stride for row in range(len(sums))]
+            lookahead = Lookahead(ahead, ahead_bytes, steps)
+            for step in loop(0, steps):
+                columns = [panel + (step * PANEL + vector * LANES) * 4 for vector in vectors]
+                multiply_step(element, sums, starts, step, columns)
+                if vectors.start == 0:
+                    lookahead.tick()
+
+        emit_tile(rows, out, PANEL, accumulate)
+
+    @primitive
+    def unpack(panel: Staged, column: Staged, depth: Staged, out: Staged) -> None:
+        for half in range(pair):
+            for at in loop(half, depth, pair):
+                out[at] = element.widen(bitcast(panel, uint32)[at // pair * PANEL + column], half)
+
+    return Format(prepare, multiply, unpack)

@@ -1,0 +1,40 @@
+"""Memory on huge pages, which becomes resident only as it is written."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_ARENA_CHUNK = 256 << 20
+LINE = 64
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def reserve(size: int) -> memoryview:
+    """At least `size` zeroed bytes."""
+    region = mmap.mmap(-1, round_up(max(size, 1), _HUGE_PAGE), flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has the advice, and not every build
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(region)
+
+
+def reserve_tensor(size: int) -> Tensor:
+    return torch.frombuffer(reserve(size), dtype=torch.uint8)[:size]
+
+
+class Arena:
+    """Lays weights end to end, so that a step reads them as one stream."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._rest):
+            self._rest = reserve_tensor(max(size, _ARENA_CHUNK))
+        taken, self._rest = self._rest[:size], self._rest[round_up(size, LINE) :]
+        return taken

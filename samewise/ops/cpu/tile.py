@@ -1,0 +1,137 @@
+"""The register tile, under every matrix product: a few rows times `PANEL` columns.
+
+Each sum runs over the depth in order, in a lane of its own. So its bits do not depend on how many
+rows share the tile, which is what makes a row's result the same in any batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba.types import float32, uint8, uint16, uint32
+
+from samewise.ops.cpu.functions import from_e4m3
+from samewise.ops.cpu.staging import Staged, Variable, primitive, when
+from samewise.ops.cpu.vectors import (
+    HAS_BF16_DOT,
+    LANES,
+    SUM_VECTORS,
+    bitcast,
+    dot_bfloat16,
+    fma,
+    from_bfloat16,
+    load,
+    prefetch,
+    splat,
+    store,
+    to_bfloat16,
+)
+
+HEIGHT = 6
+VECTORS = 4
+PANEL = VECTORS * LANES
+
+Sums = list[list[Variable]]  # by row, then by vector of columns
+
+
+def emit_tile(
+    rows: Staged,
+    out: Staged,
+    stride: Staged,
+    accumulate: Callable[[Sums, range], None],
+    height: int = HEIGHT,
+    budget: int = SUM_VECTORS,
+) -> None:
+    """Write `rows` (1 to `height`) rows of `PANEL` floats, `stride` apart.
+
+    `accumulate(sums, vectors)` adds the products of those vectors of the panel to float32 sums.
+    It gets as many at a time as fit in `budget` vectors.
+    """
+    for count in range(1, height + 1):
+        width = next((n for n in (4, 2) if n * count <= budget), 1)
+        with when(rows == count):
+            for first in range(0, VECTORS, width):
+                vectors = range(first, first + width)
+                sums = [[Variable(splat(0.0)) for _ in vectors] for _ in range(count)]
+                accumulate(sums, vectors)
+                for row, row_sums in enumerate(sums):
+                    for vector, total in zip(vectors, row_sums, strict=True):
+                        store(out + (row * stride + vector * LANES), total.value)
+
+
+class Lookahead:
+    """Fetches `size` bytes that a later tile needs, spread over `ticks` calls of `tick`."""
+
+    def __init__(self, pointer: Staged, size: Staged, ticks: Staged, lines: int = 2) -> None:
+        self.pointer, self.lines = Variable(pointer), lines
+        self.pace = (size + (lines * ticks - 1)) // (lines * ticks)
+
+    def tick(self) -> None:
+        for _ in range(self.lines):
+            prefetch(self.pointer.value)
+            self.pointer.value += self.pace
+
+
+class Element(NamedTuple):
+    """How the columns' side of a product is stored: `pair` steps of depth share a `word`."""
+
+    word: Any
+    pair: int
+    widen: Callable[[Staged, int], Staged]  # a vector of words to its first or second floats
+
+    @property
+    def native(self) -> bool:
+        return HAS_BF16_DOT and self.pair == 2
+
+    @property
+    def operand(self) -> Any:
+        """The type in which the rows' side is prepared."""
+        return uint16 if self.native else float32
+
+
+def _widen_bfloat16(words: Staged, half: int) -> Staged:
+    return bitcast(words & 0xFFFF0000 if half else words << 16, float32)
+
+
+FLOAT32 = Element(uint32, 1, lambda words, _: bitcast(words, float32))
+BFLOAT16 = Element(uint32, 2, _widen_bfloat16)
+E4M3 = Element(uint8, 1, lambda words, _: from_e4m3(words))  # beside float32 rows
+E4M3_PAIRS = Element(uint16, 2, lambda words, half: from_e4m3(words >> 8 * half))  # bfloat16 rows
+
+
+def round_operand(element: Element) -> Callable[[Staged], Staged]:
+    """The primitive that turns a float32 vector into `element.operand`s."""
+
+    @primitive
+    def rounded(x: Staged) -> Staged:
+        if element.pair == 1:
+            return x
+        return to_bfloat16(x) if element.native else from_bfloat16(to_bfloat16(x))
+
+    return rounded
+
+
+def multiply_step(
+    element: Element, sums: Sums, operands: list[Staged], step: Staged, columns: list[Staged]
+) -> None:
+    """Add one word of depth: word `step` of each row's operands times the vectors at `columns`."""
+    words = [load(bitcast(pointer, element.word)) for pointer in columns]
+    if element.native:
+        if element.word != uint32:
+            low, high = (
+                [bitcast(element.widen(x, half), uint32) for x in words] for half in (0, 1)
+            )
+            words = [(first >> 16) | second for first, second in zip(low, high, strict=True)]
+        rows = [bitcast(pointer, uint32) + step for pointer in operands]
+        add_products(sums, rows, words, dot_bfloat16)
+        return
+    for half in range(element.pair):
+        rows = [bitcast(pointer, float32) + (step * element.pair + half) for pointer in operands]
+        floats = [element.widen(x, half) for x in words]
+        add_products(sums, rows, floats, lambda total, a, b: fma(a, b, total))
+
+
+def add_products(sums: Sums, rows: list[Staged], columns: list[Staged], add: Callable) -> None:
+    for row_sums, pointer in zip(sums, rows, strict=True):
+        spread = splat(pointer[0], pointer.dtype)
+        for total, column in zip(row_sums, columns, strict=True):
+            total.value = add(total.value, spread, column)
