@@ -1,0 +1,39 @@
+"""Names everything besides the request that an answer's bits depend on."""
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from samewise.args import Context
+
+_SAMPLE_BYTES = 2**16
+
+
+def fingerprint(context: Context) -> str:
+    args = context.args
+    platform = context.platform
+    hardware = f"sm{platform.sm}" if args.device == "cuda" else platform.machine
+    features = platform.cpu_features if args.device == "cpu" else ()
+    settings = (features, args.kv_cache_dtype, args.quantization_rules, args.tp_size)
+    digest = hashlib.sha256(msgspec.json.encode((context.model.raw, settings), order="sorted"))
+    if args.load_format == "dummy":
+        digest.update(str(args.random_seed).encode())
+    else:
+        # Reading whole files would double the launch time. A fine-tune differs in any sample.
+        for path in sorted(Path(context.model.folder).glob("*.safetensors")):
+            with path.open("rb") as file:
+                for eighth in range(8):
+                    file.seek(path.stat().st_size * eighth // 8)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    parts = [
+        f"samewise-{version('samewise')}",
+        args.attention_backend,
+        hardware,
+        args.dtype,
+        args.quantization,
+        None if args.enable_deterministic_inference else "nondeterministic",
+        digest.hexdigest()[:12],
+    ]
+    return "-".join(part for part in parts if part)

@@ -1,0 +1,1 @@
+"""HTTP: OpenAI's routes and the native ones, with authentication and metrics."""
