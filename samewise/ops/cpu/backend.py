@@ -4,13 +4,29 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from samewise.contracts.cache import TokenCache
 from samewise.ops.base import Ops, OpsSettings, Program, Result
-from samewise.ops.cpu import linear, rowwise
+from samewise.ops.batch import Batch, Sampled, SamplingBatch, StateSpans
+from samewise.ops.cpu import convolution, experts, linear, recurrence, rowwise
+from samewise.ops.cpu.attention import attention
+from samewise.ops.cpu.cache import new_cache, rotate_and_cache
 from samewise.ops.cpu.launcher import Launcher
 from samewise.ops.cpu.matrix import Matrix, by_column, pack_plain
 from samewise.ops.cpu.memory import Arena
 from samewise.ops.cpu.quantized import pack_quantized
-from samewise.ops.specs import NO_ACTIVATION, Activation, Function, Norm
+from samewise.ops.cpu.routing import route
+from samewise.ops.cpu.sampling import sample
+from samewise.ops.cpu.tile import ELEMENTS
+from samewise.ops.specs import (
+    NO_ACTIVATION,
+    Activation,
+    Attention,
+    Decay,
+    Function,
+    Norm,
+    PagedCache,
+    Routing,
+)
 from samewise.ops.weights import Weight
 
 
@@ -19,6 +35,7 @@ class CpuOps(Ops):
         super().__init__(settings)
         self.launcher = Launcher(settings.threads)
         self._arena = Arena()
+        self._cached = ELEMENTS[settings.dtype, settings.kv_dtype]
 
     def pack(
         self,
@@ -34,6 +51,9 @@ class CpuOps(Ops):
         bias, scale = by_column(bias, gated), by_column(scale, gated)
         width = columns // 2 if gated else columns
         return Matrix(format, panels, width, depth, operand_bytes, bias, scale, activation)
+
+    def new_cache(self, declared: TokenCache, pages: int, page_size: int) -> PagedCache:
+        return new_cache(declared, pages, page_size, self._cached)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0, first: int = 0) -> Tensor:
         return linear.embed(self.launcher, tokens, table, scale, first)
@@ -61,6 +81,77 @@ class CpuOps(Ops):
 
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
         return rowwise.angles(self.launcher, positions, frequencies, scale)
+
+    def rotate_and_cache(
+        self,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        angles: Tensor | None,
+        cache: PagedCache,
+        batch: Batch,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> Tensor | None:
+        norms = q_norm, k_norm
+        return rotate_and_cache(self.launcher, self._cached, (q, k, v), angles, cache, batch, norms)
+
+    def attention(self, q: Tensor, cache: PagedCache, batch: Batch, spec: Attention) -> Tensor:
+        return attention(self.launcher, self._cached, q, cache, batch, spec)
+
+    def sample(self, logits: Tensor, picks: SamplingBatch) -> Sampled:
+        return sample(self.launcher, logits, picks)
+
+    def short_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        function: Function,
+        states: Tensor,
+        spans: StateSpans,
+    ) -> Tensor:
+        return convolution.short_conv(self.launcher, x, weight, bias, function, states, spans)
+
+    def gated_delta(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        decay: Decay,
+        states: Tensor,
+        spans: StateSpans,
+    ) -> Tensor:
+        return recurrence.scan(self.launcher, q, k, v, dt, decay, states, spans, beta=beta)
+
+    def mamba2(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        dt: Tensor,
+        skip: Tensor,
+        decay: Decay,
+        states: Tensor,
+        spans: StateSpans,
+    ) -> Tensor:
+        return recurrence.scan(self.launcher, c, b, x, dt, decay, states, spans, skip=skip)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(self.launcher, logits, routing)
+
+    def experts(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        chosen: Tensor,
+        weights: Tensor,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return experts.experts(self.launcher, x, up, down, chosen, weights, residual)
 
     def outside(self, fill: Callable[[Tensor, Tensor], None], x: Tensor, channels: int) -> Tensor:
         return self.launcher.outside(fill, x, channels)

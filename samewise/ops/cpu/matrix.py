@@ -15,8 +15,7 @@ from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.memory import Arena, round_up
 from samewise.ops.cpu.staging import Staged, loop, primitive
 from samewise.ops.cpu.tile import (
-    BFLOAT16,
-    FLOAT32,
+    ELEMENTS,
     HEIGHT,
     PANEL,
     Element,
@@ -86,7 +85,7 @@ def pack_plain(
     weight: Weight, gated: bool, dtype: torch.dtype, arena: Arena
 ) -> tuple[Format, Tensor, int]:
     """The format, panels of `[words of depth, PANEL]`, and the bytes of a prepared row."""
-    element = BFLOAT16 if dtype == torch.bfloat16 else FLOAT32
+    element = ELEMENTS[dtype, dtype]
     depth = round_up(weight.channels, element.pair)
     stack = weight.values.reshape(-1, *weight.values.shape[-2:])
     count = -(-stack.shape[1] // PANEL)

@@ -7,6 +7,7 @@ rows share the tile, which is what makes a row's result the same in any batch.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from numba.types import float32, uint8, uint16, uint32
 
 from samewise.ops.cpu.functions import from_e4m3
@@ -92,10 +93,18 @@ def _widen_bfloat16(words: Staged, half: int) -> Staged:
     return bitcast(words & 0xFFFF0000 if half else words << 16, float32)
 
 
+def _widen_e4m3(words: Staged, half: int) -> Staged:
+    return from_e4m3(words >> 8 * half)
+
+
 FLOAT32 = Element(uint32, 1, lambda words, _: bitcast(words, float32))
 BFLOAT16 = Element(uint32, 2, _widen_bfloat16)
-E4M3 = Element(uint8, 1, lambda words, _: from_e4m3(words))  # beside float32 rows
-E4M3_PAIRS = Element(uint16, 2, lambda words, half: from_e4m3(words >> 8 * half))  # bfloat16 rows
+ELEMENTS = {  # by the dtypes of the rows and of the columns
+    (torch.float32, torch.float32): FLOAT32,
+    (torch.bfloat16, torch.bfloat16): BFLOAT16,
+    (torch.float32, torch.float8_e4m3fn): Element(uint8, 1, _widen_e4m3),
+    (torch.bfloat16, torch.float8_e4m3fn): Element(uint16, 2, _widen_e4m3),
+}
 
 
 def round_operand(element: Element) -> Callable[[Staged], Staged]:

@@ -90,6 +90,14 @@ def shuffle(a: Staged, b: Staged, lanes: list[int]) -> Staged:
     return Value(code, Vector(a.dtype, len(lanes)))
 
 
+def join(parts: list[Staged]) -> Staged:
+    """A power of two of vectors, end to end. For primitives only."""
+    if len(parts) == 1:
+        return parts[0]
+    a, b = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return shuffle(a, b, list(range(2 * a.kind.lanes)))
+
+
 # Memory
 
 
