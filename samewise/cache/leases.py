@@ -85,6 +85,7 @@ class Cache:
         if not self._has_room(sequence, headroom):
             self.release(sequence, keep=False)
             return False
+        self._keep_window(hit.nodes, hit.length)
         if partial:
             self._copy_page(sequence, hit.nodes[whole + 1], plan)
         sequence.points = ResumePoints(hit.length, len(sequence.tokens), self._interval)
@@ -153,8 +154,7 @@ class Cache:
     def release(self, sequence: Sequence, keep: bool = True) -> None:
         """Let go of everything, after leaving it in the tree if `keep`."""
         if keep and self._reuse and sequence.computed:
-            self._publish(sequence, with_tail=True)
-            self._keep_window(sequence, sequence.computed)
+            self._keep_window(self._publish(sequence, with_tail=True), sequence.computed)
             if sequence.state != NULL_SLOT:
                 self._tree.insert_state(*self._locate(sequence, sequence.computed), sequence.state)
         for slot in [*(slot for _, slot in sequence.passed), sequence.state]:
@@ -211,27 +211,32 @@ class Cache:
                 if table[-1] != source:
                     copies.append((source, table[-1]))
 
-    def _publish(self, sequence: Sequence, with_tail: bool) -> None:
-        size, nodes = self.page_size, sequence.nodes
+    def _publish(self, sequence: Sequence, with_tail: bool) -> list[Node]:
+        """Return the path of nodes, which ends in a part of a page only `with_tail`."""
+        size = self.page_size
+        path = nodes = sequence.nodes
         end = sequence.computed if with_tail else sequence.computed // size * size
         for index in range(len(nodes) - 1, self._count_pages(end)):
             tokens = tuple(sequence.tokens[index * size : min(end, (index + 1) * size)])
             window_page = sequence.window_pages[index] if self.has_window else NULL_PAGE
             node = self._tree.insert(nodes[-1], tokens, sequence.pages[index], window_page)
-            if len(tokens) == size:
-                nodes.append(node)
-                _share(self._pages, sequence.pages, index, node.page)
-                if self.has_window:
-                    _share(self._windows, sequence.window_pages, index, node.window_page)
+            if len(tokens) < size:
+                path = [*nodes, node]
+                break
+            nodes.append(node)
+            _share(self._pages, sequence.pages, index, node.page)
+            if self.has_window:
+                _share(self._windows, sequence.window_pages, index, node.window_page)
         while sequence.passed:
-            self._publish_point(sequence, *sequence.passed.pop())
+            self._publish_point(sequence, path, *sequence.passed.pop())
+        return path
 
-    def _publish_point(self, sequence: Sequence, point: int, slot: int) -> None:
+    def _publish_point(self, sequence: Sequence, path: list[Node], point: int, slot: int) -> None:
         if slot != NULL_SLOT:
             self._tree.insert_state(*self._locate(sequence, point), slot)
             self._slots.release(slot)
         if not sequence.points.is_passing(point):
-            self._keep_window(sequence, point)
+            self._keep_window(path, point)
         elif sequence.points.is_passing(outlived := point - 2 * MARGIN):
             node, tail = self._locate(sequence, outlived)
             self._slots.evict_first(node.states.get(tail, NULL_SLOT))
@@ -240,10 +245,10 @@ class Cache:
         depth = position // self.page_size
         return sequence.nodes[depth], tuple(sequence.tokens[depth * self.page_size : position])
 
-    def _keep_window(self, sequence: Sequence, point: int) -> None:
+    def _keep_window(self, path: list[Node], point: int) -> None:
         if self.has_window:
             first = self._tree.first_window_page(point - MARGIN)
-            for node in sequence.nodes[first + 1 : self._count_pages(point) + 1]:
+            for node in path[first + 1 : self._count_pages(point) + 1]:
                 node.keeps_window = True
                 self._windows.evict_last(node.window_page)
 

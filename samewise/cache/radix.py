@@ -1,6 +1,6 @@
 """The prefix tree: one node for each page, with window pages and state snapshots hung on it."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -75,19 +75,21 @@ class RadixTree:
 
     def insert(self, parent: Node, tokens: Tokens, page: int, window_page: int) -> Node:
         """Keep these pages, or return the node that has the same whole page of tokens already."""
-        if shorter := self.pages.owners.get(page):
-            self._remove(shorter)  # this page, before its request had written so much of it
         siblings = parent.children
         index = bisect_left(siblings, tokens, key=_tokens_of)
-        same = index < len(siblings) and siblings[index].tokens == tokens
-        if same and len(tokens) == self._layout.page_size:
-            node = siblings[index]
-        else:
-            node = self.pages.owners[page] = Node(parent, tokens, page)
-            before = siblings[index if same else index - 1] if same or index else None
-            if before is not None and tokens[: len(before.tokens)] == before.tokens:
-                self._remove(before)  # a leaf that the new node covers
-            siblings.insert(bisect_left(siblings, tokens, key=_tokens_of), node)
+        nearby = siblings[max(0, index - 1) : index + 1]
+        # The node replaces the leaves that it covers, such as this page when it had fewer tokens.
+        covered = [other for other in nearby if tokens[: len(other.tokens)] == other.tokens]
+        known = bool(covered) and len(covered[-1].tokens) == self._layout.page_size
+        node = covered.pop() if known else Node(parent, tokens, page)
+        if (own := self.pages.owners.get(page)) and own not in covered:
+            covered.append(own)
+        for leaf in covered:
+            node.keeps_window |= leaf.keeps_window
+            self._remove(leaf)
+        if not known:
+            self.pages.owners[page] = node
+            insort(siblings, node, key=_tokens_of)
         if window_page != NULL_PAGE and node.window_page == NULL_PAGE:
             node.window_page = window_page
             self.window_pages.owners[window_page] = node

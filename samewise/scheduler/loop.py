@@ -8,11 +8,11 @@ from copy import copy
 from samewise.args import Context
 from samewise.cache import Cache
 from samewise.contracts.messages import Generate, Progress, Stats
-from samewise.contracts.plan import Commit, StepRunner
-from samewise.scheduler.drafting import create_speculation
+from samewise.contracts.plan import StepRunner
 from samewise.scheduler.intake import Intake
 from samewise.scheduler.planner import Planner
 from samewise.scheduler.request import Request
+from samewise.scheduler.speculation import Speculation
 from samewise.scheduler.step import Step
 
 
@@ -31,7 +31,9 @@ class Scheduler:
         )
         self._intake = Intake(context, cache.max_tokens)
         self.max_total_tokens = self._intake.max_length
-        self._speculation = create_speculation(args, runner, cache, self.max_total_tokens, clock)
+        self._speculation = None
+        if args.speculative_algorithm != "NONE":
+            self._speculation = Speculation(args, runner, cache, self.max_total_tokens, clock)
         self._planner = Planner(
             cache, self._speculation, args.chunked_prefill_size, args.max_running_requests
         )
@@ -115,9 +117,8 @@ class Scheduler:
         if self._speculation:
             self._speculation.steps.add(step.rows, self._collected_at - began)
 
-        commits: list[Commit] = []
         finished: list[tuple[Request, Progress | None]] = []
-        for segment, (request, pick, scored, draft) in enumerate(step.shares):
+        for request, pick, scored, draft in step.shares:
             if request.finish:
                 continue  # it ended while this step was in flight
             progress = None
@@ -126,49 +127,20 @@ class Scheduler:
             if draft is not None:
                 progress = request.accept_tokens(result, pick + scored, draft)
                 self._totals.generated_tokens += len(progress.tokens)
-                if draft:
-                    self._keep_accepted(
-                        request, len(draft), len(progress.tokens) - 1, segment, commits
-                    )
             if request.finish:
                 finished.append((request, progress))
             elif progress:
                 self._progress.append(progress)
-        if step.plan.commit_follows:
-            self._commit(commits)
+        if self._speculation and step.has_drafts:
+            self._speculation.keep_accepted(step)
         for request, progress in finished:
             self._finish(request, progress)
-
-    def _keep_accepted(
-        self, request: Request, proposed: int, accepted: int, segment: int, commits: list[Commit]
-    ) -> None:
-        """Book the draft's rows that were right, and give back the pages of the others."""
-        assert self._speculation is not None
-        if request.finish and request.finish.reason == "failed":
-            return
-        request.count_draft(proposed, accepted)
-        self._speculation.drafter.learn(request, proposed, accepted)
-        self._cache.trim(request, accepted)
-        if accepted:
-            self._cache.settle(request)
-            self._cache.reserve(request, accepted)
-            source = request.state_source
-            if saves := self._cache.advance(request, accepted):
-                commits.append(Commit(segment, 1, source, [(1 + row, slot) for row, slot in saves]))
-
-    def _commit(self, commits: list[Commit]) -> None:
-        assert self._speculation is not None
-        if commits:
-            began = self._clock()
-            self._runner.commit(commits)
-            self._speculation.commit_seconds.add(self._clock() - began)
-        self._cache.release_sources()
 
     def _finish(self, request: Request, progress: Progress | None = None) -> None:
         progress = progress or Progress(request.id, [])
         progress.finish = finish = request.report()
         self._progress.append(progress)
-        self._planner.remove(request, keep=finish.reason != "failed")
+        self._planner.remove(request)
         if self._speculation:
             self._speculation.drafter.forget(request)
         totals = self._totals

@@ -5,8 +5,8 @@ from itertools import islice
 
 from samewise.cache import Cache, Hit, common_length
 from samewise.contracts.plan import MAX_COMMIT_ROWS
-from samewise.scheduler.drafting import Speculation
 from samewise.scheduler.request import Request
+from samewise.scheduler.speculation import Speculation
 from samewise.scheduler.step import Step
 
 STEP_SECONDS = 0.2  # prompts are cut into steps this long while other requests are streaming
@@ -60,10 +60,10 @@ class Planner:
         step.plan.commit_follows = step.has_drafts and self._cache.has_states
         return step
 
-    def remove(self, request: Request, keep: bool) -> None:
+    def remove(self, request: Request) -> None:
         self.waiting.pop(request.id, None)
         self.running.pop(request.id, None)
-        self._cache.release(request, keep)
+        self._cache.release(request, keep=not request.failed)
 
     def note_time(self, step: Step, seconds: float) -> None:
         if step.reads_prompt and step.rows >= MIN_PROMPT_ROWS and seconds > 0:
@@ -87,7 +87,7 @@ class Planner:
     def _preempt_youngest(self) -> None:
         """What it has computed stays in the cache, for as long as there is room."""
         request = next(reversed(self.running.values()))
-        self.remove(request, keep=True)
+        self.remove(request)
         self.waiting[request.id] = request
         self.waiting.move_to_end(request.id, last=False)
         request.preemptions += 1

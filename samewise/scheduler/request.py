@@ -53,6 +53,10 @@ class Request(Sequence):
         return len(self.tokens) - self.prompt_length
 
     @property
+    def failed(self) -> bool:
+        return self.finish is not None and self.finish.reason == "failed"
+
+    @property
     def resume_limit(self) -> int:
         """The cache has no logits, so a hit must end before the first row that needs them."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1

@@ -6,6 +6,7 @@ from itertools import islice
 from statistics import median_low
 
 MIN_CHANCE = 0.05  # costs are too noisy to show whether a longer shot pays
+CAUTION = 1.25  # chances are estimates, so a row must promise this much more than it costs
 WARM_UP = 3  # the first calls of a kind compile and record, so fewer samples say nothing
 
 
@@ -88,7 +89,7 @@ def choose_lengths(
     # A row must earn what its time would earn otherwise, which drafting itself raises.
     tokens = speed * seconds + sum(map(sum, chances))
     spent = seconds + per_row * sum(map(len, chances)) + per_draft * len(chances)
-    least = per_row * max(speed, tokens / spent)
+    least = per_row * max(CAUTION * speed, tokens / spent)
     lengths, total = [], 0.0
     for draft in chances:
         kept = [chance for chance in draft if chance > least]
