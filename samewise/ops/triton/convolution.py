@@ -12,6 +12,8 @@ from torch import Tensor
 
 from samewise.ops.batch import StateSpans
 from samewise.ops.specs import Function
+from samewise.ops.triton.elementwise import apply
+from samewise.ops.triton.launch import begin, launch
 
 
 class ConvolutionTile(NamedTuple):
@@ -38,22 +40,21 @@ def short_conv(
     out = x.new_empty(x.shape)
     lanes = min(len(spans.starts), rows)
     blocks = triton.cdiv(rows, TILE.rows) if rows >= width else 0
-    _convolve[triton.cdiv(channels, TILE.channels), lanes + blocks](
+    launch(
+        _convolve, (triton.cdiv(channels, TILE.channels), lanes + blocks),
         x, weight, bias, states, out,
         spans.sequences, spans.starts, spans.counts, spans.sources, spans.saves,
         x.stride(0), states.stride(0), lanes, channels, width, triton.next_power_of_2(width - 1),
-        function == "silu", TILE.rows, TILE.channels, num_warps=TILE.warps,
+        function, TILE.rows, TILE.channels, num_warps=TILE.warps,
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _write(total, out, bias, rows, c, live, CHANNELS: tl.constexpr, SILU: tl.constexpr):
+def _write(total, out, bias, rows, c, live, CHANNELS: tl.constexpr, FUNCTION: tl.constexpr):
     if bias is not None:
         total += tl.load(bias + c, c < CHANNELS)
-    if SILU:
-        total *= tl.sigmoid(total)
-    tl.store(out + rows * CHANNELS + c, total, live)
+    tl.store(out + rows * CHANNELS + c, apply(total, FUNCTION), live)
 
 
 @triton.jit
@@ -72,9 +73,10 @@ def _later_rows(rows, sequences, starts, counts, TAIL: tl.constexpr):
 def _convolve(
     x, weight, bias, states, out, sequences, starts, counts, sources, saves,
     x_stride, slot_stride, lanes,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAIL_BLOCK: tl.constexpr, SILU: tl.constexpr,
-    ROW_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAIL_BLOCK: tl.constexpr,
+    FUNCTION: tl.constexpr, ROW_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    begin()
     TAIL: tl.constexpr = WIDTH - 1
     c = tl.program_id(0) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
     lane, live_sequences = tl.program_id(1), tl.load(sequences)
@@ -86,7 +88,7 @@ def _convolve(
             taps = tl.load(x + (block + tap - TAIL).to(tl.int64) * x_stride + c, later, 0.0)
             factors = tl.load(weight + tap * CHANNELS + c, c < CHANNELS, 0.0)
             sums = tl.fma(taps.to(tl.float32), factors, sums)
-        _write(sums, out, bias, block.to(tl.int64), c, later, CHANNELS, SILU)
+        _write(sums, out, bias, block.to(tl.int64), c, later, CHANNELS, FUNCTION)
         return
 
     t = tl.arange(0, TAIL_BLOCK)[:, None]
@@ -103,7 +105,7 @@ def _convolve(
             fresh = tl.load(x + (start + back) * x_stride + c, live & (back >= 0), 0.0)
             factors = tl.load(weight + tap * CHANNELS + c, c < CHANNELS, 0.0)
             total = tl.fma(tl.where(back < 0, held, fresh.to(tl.float32)), factors, total)
-        _write(total, out, bias, start + t, c, live, CHANNELS, SILU)
+        _write(total, out, bias, start + t, c, live, CHANNELS, FUNCTION)
 
         row = 0
         while row < count:

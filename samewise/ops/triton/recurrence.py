@@ -15,6 +15,7 @@ from torch import Tensor
 
 from samewise.ops.batch import StateSpans
 from samewise.ops.specs import Decay
+from samewise.ops.triton.launch import begin, launch
 
 
 class ScanTile(NamedTuple):
@@ -76,7 +77,8 @@ def _recur(
     keys = v.new_empty(rows, groups, 2, key_block, dtype=torch.float32)
     values = v.new_empty(rows, heads, value_block, dtype=torch.float32)
     steps = v.new_empty(rows, heads, 2, dtype=torch.float32)
-    _prepare[rows, heads](
+    launch(
+        _prepare, (rows, heads),
         q, k, v, dt, beta, decay.rate, decay.bias, keys, values, steps,
         q.stride(0), k.stride(0), v.stride(0), dt.stride(0), 0 if beta is None else beta.stride(0),
         *decay.limits, *sizes, num_warps=1,
@@ -85,7 +87,8 @@ def _recur(
     out = v.new_empty(v.shape)
     tiles = triton.cdiv(value_size, TILE.values)
     lanes = min(len(spans.starts), rows, triton.cdiv(MAX_PROGRAMS, tiles * heads))
-    _scan[tiles, heads, lanes](
+    launch(
+        _scan, (tiles, heads, lanes),
         keys, values, steps, skip, states, out,
         spans.sequences, spans.starts, spans.counts, spans.sources, spans.saves,
         states.stride(0), *sizes, *TILE, num_warps=1,
@@ -110,6 +113,7 @@ def _prepare(
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One head's operands for one row, in float32 and padded with zeros."""
+    begin()
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     step = _softplus(tl.load(dt + row * dt_stride + head).to(tl.float32) + tl.load(bias + head))
     step = tl.minimum(tl.maximum(step, low), high)
@@ -149,6 +153,7 @@ def _scan(
     VALUES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A slot holds `[head, value, key]`. No other program touches this one's part of it."""
+    begin()
     head = tl.program_id(1)
     group = head // (HEADS // GROUPS)
     j = tl.program_id(0) * VALUES + tl.arange(0, VALUES)

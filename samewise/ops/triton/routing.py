@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samewise.ops.specs import Routing
+from samewise.ops.triton.launch import begin, launch
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -13,7 +14,8 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     chosen = logits.new_empty(rows, routing.top_k, dtype=torch.int32)
     weights = logits.new_empty(rows, routing.top_k, dtype=torch.float32)
     size = experts // routing.groups
-    _route[(rows,)](
+    launch(
+        _route, (rows,),
         logits, routing.bias, chosen, weights, logits.stride(0), float(routing.scale),
         routing.score == "softmax", routing.normalize, routing.top_k,
         routing.groups, size, routing.top_groups, routing.group_top,
@@ -38,6 +40,7 @@ def _route(
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr,
     TOP_BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ):  # fmt: skip
+    begin()
     row = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
     ids = group * SIZE + member
