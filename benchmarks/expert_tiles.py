@@ -38,10 +38,10 @@ def main():
         for rows in (1, 8, 128, 512, 4096):
             seconds = do_bench_cudagraph(partial(layer, rows, tile), rep=3) / 1000
             used = len(logits[:rows].topk(TOP_K).indices.unique())
-            size = 3 * HIDDEN * WIDTH
+            rate = 2 * 3 * HIDDEN * WIDTH / seconds  # an expert's bytes, or its FLOPs for a row
             print(
-                f"  {rows} rows: {seconds * 1e6:.0f} us, {2 * size * used / seconds / 1e9:.0f} GB/s,"
-                f" {2 * size * rows * TOP_K / seconds / 1e12:.0f} TFLOP/s"
+                f"  {rows} rows: {seconds * 1e6:.0f} us, {rate * used / 1e9:.0f} GB/s,"
+                f" {rate * rows * TOP_K / 1e12:.0f} TFLOP/s"
             )
 
 

@@ -5,7 +5,6 @@ The products are those of `linear`, whose bits do not depend on how many rows ch
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
