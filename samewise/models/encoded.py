@@ -49,8 +49,8 @@ class EncodedFiles:
         scheme = self.scheme
         if len(columns) == stored.shape[-1]:
             return scheme
-        block = gcd(scheme.weight_block, len(columns)) if scheme.weight_block else 0
-        if 0 < block < SMALLEST_BLOCK or len(columns) * scheme.bits % 8:
+        block = gcd(scheme.weight_block, columns.start, columns.stop) if scheme.weight_block else 0
+        if 0 < block < SMALLEST_BLOCK or gcd(columns.start, columns.stop) * scheme.bits % 8:
             raise ConfigError(
                 f"--tp-size leaves {len(columns)} input channels of {stored.name} to each rank, "
                 f"but {scheme.name} needs a multiple of {SMALLEST_BLOCK}. Choose another size, or "

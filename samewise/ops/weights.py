@@ -20,3 +20,8 @@ class Weight:
     values: Tensor
     scales: Tensor | None = None
     scheme: Scheme | None = None
+
+    @property
+    def channels(self) -> int:
+        """K."""
+        return self.values.shape[-1] * (8 // self.scheme.bits if self.scheme else 1)
