@@ -29,6 +29,7 @@ _OPTIONS = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
+_LIBRARIES = sys.stdlib_module_names | {"llvmlite", "numba", "numpy", "torch"}
 _engines: list[llvm.ExecutionEngine] = []  # they own the loaded code
 
 
@@ -105,10 +106,10 @@ def _toolchain() -> str:
 
 
 def _describe(thing: Any, seen: dict[int, int]) -> Iterator[str]:
-    """The code and constants that `thing` reaches within this package, alike in every process."""
+    """The code and constants that `thing` reaches outside libraries, alike in every process."""
     thing = getattr(thing, "py_func", getattr(thing, "__wrapped__", thing))
     parts: list[Any] = []
-    if isinstance(thing, FunctionType | type) and thing.__module__.startswith("samewise."):
+    if isinstance(thing, FunctionType | type) and _is_ours(thing.__module__):
         if id(thing) in seen:
             yield str(seen[id(thing)])
             return
@@ -132,6 +133,10 @@ def _describe(thing: Any, seen: dict[int, int]) -> Iterator[str]:
         yield from _describe(part, seen)
 
 
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES
+
+
 def _parts_of_class(cls: type) -> list[Any]:
     if cls.__module__ == staging.__name__:
         return []
@@ -147,7 +152,7 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     reached = [function.__globals__[name] for name in names if name in function.__globals__]
     reached += [cell.cell_contents for cell in function.__closure__ or ()]
     for module in [each for each in reached if isinstance(each, ModuleType)]:
-        if module.__name__.startswith("samewise."):
+        if _is_ours(module.__name__):
             reached += [getattr(module, name) for name in names if hasattr(module, name)]
     return [function.__code__, function.__defaults__, function.__annotations__, reached]
 

@@ -36,7 +36,7 @@ _MAX_BLOCK_ROWS = 132
 class Format(NamedTuple):
     """What the product's driver needs of a weight format. Pointers to packed data are bytes."""
 
-    # (x, depth, operand): one row of floats, as `multiply` wants it; it may use the scratch after it
+    # (x, depth, operand): one row of floats, as `multiply` wants it. It may write past the row.
     prepare: Callable[..., None]
     # (rows, operands, operand bytes, panel, depth, out, ahead, ahead bytes): a tile of rows times
     # a panel into `out[rows, PANEL]`, fetching the bytes at `ahead` meanwhile

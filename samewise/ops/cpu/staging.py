@@ -181,6 +181,8 @@ def loop(start: Staged, stop: Staged, step: Staged = 1) -> Iterator[Staged]:
     """`for i in loop(...)` emits its body once, inside a loop that runs with the kernel."""
     bounds = (lift(x, types.int64).code for x in (start, stop, step))
     with cgutils.for_range_slice(builder(), *bounds) as (index, _):
+        # Unless LLVM takes these loops for the hottest, it spills their sums to keep constants.
+        index.parent.terminator.set_weights([1000, 1])
         yield Value(index, types.int64)
 
 
