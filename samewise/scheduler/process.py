@@ -77,9 +77,9 @@ def serve(scheduler: Scheduler, channel: Channel) -> None:
 
 
 def main(folder: Path) -> None:
-    threading.Thread(target=_end_with_front, args=(folder,), daemon=True).start()
     status = 1
     with closing(Channel(folder)) as channel:
+        threading.Thread(target=_end_with_front, args=(folder,), daemon=True).start()
         try:
             _run(channel)
             status = 0
@@ -101,7 +101,7 @@ def _run(channel: Channel) -> None:
     gc.enable()
     context = channel.receive_context()
     publish(context)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("samewise").setLevel(context.args.log_level.upper())
     with closing(start_executor(context)) as runner:
         scheduler = Scheduler(context, runner)

@@ -150,8 +150,9 @@ class TestHybrid:
     FULL_HITS = tuple(len(command.prompt) - 1 for command in JOBS)
 
     @pytest.fixture(scope="class")
-    def cold(self):
-        return [load("qwen3_5").restart().alone(command) for command in self.JOBS]
+    @classmethod
+    def cold(cls):
+        return [load("qwen3_5").restart().alone(command) for command in cls.JOBS]
 
     def test_one_at_a_time(self, cold):
         rig = load("qwen3_5").restart()
