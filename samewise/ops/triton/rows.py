@@ -38,7 +38,7 @@ def _embed(tokens, table, out, first, entries, width, scale):
     begin()
     row, channels, inside = _place(width)
     entry = tl.load(tokens + row).to(tl.int64) - first
-    held = inside & (entry >= 0) & (entry < entries)
+    held = channels < tl.where((entry >= 0) & (entry < entries), width, 0)
     values = tl.load(table + entry * width + channels, held, 0.0).to(tl.float32)
     tl.store(out + row * width + channels, values * scale, inside)
 
