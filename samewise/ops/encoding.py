@@ -21,6 +21,8 @@ _CHUNK = 1 << 17  # elements encoded at a time on a CPU, so that temporaries sta
 def quantize(tensor: Tensor, scheme: Scheme) -> Weight:
     """Encode `[..., N, K]`. A row's codes depend on that row alone."""
     channels = tensor.shape[-1]
+    if channels % scheme.channel_multiple:
+        raise ValueError(f"{scheme.name} cannot hold rows of {channels} channels")
     rows = tensor.reshape(-1, channels)
     step = max(1, _CHUNK // channels) if tensor.is_cpu else len(rows)
     parts = [_encode(chunk, scheme) for chunk in rows.split(step)]

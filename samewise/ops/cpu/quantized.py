@@ -44,7 +44,6 @@ from samewise.ops.cpu.vectors import (
     minimum,
     select,
     splat,
-    store,
 )
 from samewise.ops.encoding import NIBBLE_VALUES, split_nibbles
 from samewise.ops.weights import Weight
@@ -75,6 +74,10 @@ class Layout(NamedTuple):
     def offset(self) -> int:
         """What is added to an integer weight when it is stored."""
         return {"int4": 8, "int8": 128 * HAS_VNNI}.get(self.codes, 0)
+
+    def gain(self, vector: int) -> int:
+        """VNNI takes high nibbles where they lie, which saves a shift but counts them 16 times."""
+        return 16 if HAS_VNNI and self.bits == 4 and not self.inputs and vector >= 2 else 1
 
     def locate(self, panel: Staged, block: Staged) -> tuple[Staged, Staged]:
         """A block's scales and codes."""
@@ -149,7 +152,7 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
             starts = [operands + row * stride for row in range(len(totals))]
             lookahead = Lookahead(ahead, ahead_bytes, depth // layout.step + 1, layout.bits // 4)
             tick = lookahead.tick if vectors.start == 0 and len(totals) > 2 else lambda: None
-            _accumulate(layout, totals, vectors, starts, panel, depth, out, tick)
+            _accumulate(layout, totals, vectors, starts, panel, depth, tick)
 
         emit_tile(rows, out, PANEL, accumulate)
 
@@ -179,32 +182,29 @@ def _accumulate(
     operands: list[Staged],
     panel: Staged,
     depth: Staged,
-    out: Staged,
     tick: Callable[[], None],
 ) -> None:
-    """A block's sums take all the registers, so the scaled totals wait in `out` meanwhile."""
-    places = [[out + (row * PANEL + v * LANES) for v in vectors] for row in range(len(totals))]
     tails = [rounding.integer_row_tail(operand, depth) for operand in operands]
-    for place in (place for row in places for place in row):
-        store(place, splat(0.0))
+    gains = [layout.gain(vector) for vector in vectors]
     all_steps = (depth + (layout.step - 1)) // layout.step
     block_steps = layout.block // layout.step or all_steps
     for block in loop(0, (all_steps + (block_steps - 1)) // block_steps):
         scales, codes = layout.locate(panel, block)
         firsts = [splat(0.0) if layout.inputs else splat(at[block], int32) for _, at in tails]
-        sums = [[Variable(first) for _ in vectors] for first in firsts]
+        sums = [[Variable(first * gain) for gain in gains] for first in firsts]
         done = block * block_steps
         steps = minimum(all_steps - done, block_steps) if layout.partial else block_steps
-        for step in loop(0, steps):
+        for step in range(steps) if layout.block == 32 and not layout.inputs else loop(0, steps):
             _step(layout, sums, vectors, operands, done + step, codes + step * layout.step_bytes)
             tick()
         for at, vector in enumerate(vectors):
-            scale = _load_scales(layout, scales, vector * LANES)
-            for row_sums, row in zip(sums, places, strict=True):
-                store(row[at], fma(convert(row_sums[at].value, float32), scale, load(row[at])))
-    for row_totals, row, (input_scale, _) in zip(totals, places, tails, strict=True):
-        for total, place in zip(row_totals, row, strict=True):
-            total.value = load(place) if layout.inputs else load(place) * input_scale[0]
+            scale = _load_scales(layout, scales, vector * LANES) * (1 / gains[at])
+            for row_sums, row in zip(sums, totals, strict=True):
+                row[at].value = fma(convert(row_sums[at].value, float32), scale, row[at].value)
+    if layout.inputs is None:
+        for row, (input_scale, _) in zip(totals, tails, strict=True):
+            for total in row:
+                total.value *= input_scale[0]
 
 
 def _step(
@@ -215,8 +215,12 @@ def _step(
     words = [bitcast(operand, uint32) + step for operand in operands]
     if layout.inputs is None:
         nibbles = layout.bits == 4
-        weights = [load(at, lanes=4 * LANES) >> shift for at, shift in pointers]
-        weights = [codes & 15 for codes in weights] if nibbles else weights
+        weights = [load(at, lanes=4 * LANES) for at, _ in pointers]
+        if nibbles:
+            weights = [
+                x & 15 << shift if HAS_VNNI else x >> shift & 15
+                for x, (_, shift) in zip(weights, pointers, strict=True)
+            ]
         add_products(sums, words, weights, lambda *parts: dot_bytes(*parts, nibbles))
     elif layout.inputs.native:
         pairs = [convert(load(at, lanes=2 * LANES), uint16) >> shift for at, shift in pointers]
