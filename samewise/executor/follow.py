@@ -4,11 +4,11 @@ import os
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-from msgspec.structs import replace
 
 from samewise.args import Context, publish
 from samewise.contracts.errors import ConfigError, SamewiseError
@@ -50,7 +50,7 @@ def _adopt(leader: Context, own: Context) -> Context:
     if identity(leader) != identity(own):
         raise ConfigError("This node was given another model, draft or dtype than node 0.")
     args = replace(leader.args, threads=own.args.threads, node_rank=own.args.node_rank)
-    return replace(own, args=args)
+    return msgspec.structs.replace(own, args=args)
 
 
 def _on_leader_loss(_: int) -> None:

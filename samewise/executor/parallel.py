@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import msgspec
 from torch import distributed
@@ -23,6 +24,7 @@ _GRACE_SECONDS = 2  # for the main thread to meet the fault itself and tell the 
 
 class Leader:
     def __init__(self, context: Context) -> None:
+        context = msgspec.structs.replace(context, args=replace(context.args, api_key=None))
         self._closing = threading.Event()
         self._watchers: list[threading.Thread] = []
         self._followers = Followers(context, on_exit=self._on_loss)
@@ -75,10 +77,11 @@ class Leader:
             text = str(error).lower()
             if not (isinstance(error, distributed.DistError) or "gloo" in text or "timed" in text):
                 raise
+            logger.error("%s", error)
             self._end_followers()
             raise EngineDeadError(
                 "A tensor-parallel rank has ended, or has not answered within --dist-timeout. "
-                f"Look for its own message in the log. ({str(error).splitlines()[0]})"
+                "If it left a message, that is in its machine's log."
             ) from error
 
     def _on_loss(self, rank: int) -> None:

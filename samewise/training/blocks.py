@@ -36,7 +36,7 @@ class TrainingOps(ReferenceOps):
         return functional.linear(x.to(self.compute), weight.values.to(self.compute))
 
     def store(self, k: Tensor, v: Any, cache: PagedCache, batch: Any) -> None:  # type: ignore[override]
-        self._written[cache].append((k.to(self.compute), v.reshape(k.shape)))
+        self._written[cache].append((k.to(self.compute), v.reshape(k.shape).to(self.compute)))
 
     def attention(self, q: Tensor, cache: PagedCache, batch: Any, spec: Attention) -> Tensor:  # type: ignore[override]
         """A block sees itself and the context before its anchor, but no other block."""

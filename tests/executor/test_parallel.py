@@ -134,7 +134,7 @@ def node(rank, meeting_port, port):
 def test_two_nodes_are_two_commands():
     meeting_port, port = free_port(), free_port()
     with node(1, meeting_port, port) as second, node(0, meeting_port, port) as first:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=20)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=12)
         model = client.models.list().data[0].id
         reply = client.completions.create(model=model, prompt=PROMPT, max_tokens=1, logprobs=0)
         [logprob] = reply.choices[0].logprobs.token_logprobs

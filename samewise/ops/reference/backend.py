@@ -85,7 +85,8 @@ class ReferenceOps(Ops):
             y = y + matrix.bias
         if matrix.scale is not None:
             y = y * matrix.scale
-        return self.add(activate(y, matrix.activation), residual)
+        y = activate(y, matrix.activation)
+        return y if residual is None else y + residual
 
     def linear_per_head(self, x: Tensor, stack: Matrix) -> Tensor:
         heads = x.chunk(len(stack.weight.values), dim=1)
