@@ -13,6 +13,13 @@ from typing import Any, Self
 import httpx
 import openai
 import psutil
+from huggingface_hub import snapshot_download
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smol_tokenizer() -> str:
+    return snapshot_download(SMOL, allow_patterns=["*.json", "merges.txt"])
 
 
 def wait_until(condition: Callable[[], Any], seconds: float = 120) -> Any:
@@ -33,8 +40,10 @@ def has_ended(process: psutil.Process) -> bool:
 class Server:
     """Keywords are flags. `http` is a plain client and `client` is OpenAI's."""
 
+    MAIN = ("-m", "samewise")
+
     def __init__(self, model: str | Path, **flags: Any) -> None:
-        command = [sys.executable, "-m", "samewise", "serve", f"--model={model}", "--port=0"]
+        command = [sys.executable, *self.MAIN, "serve", f"--model={model}", "--port=0"]
         for name, value in flags.items():
             command.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115

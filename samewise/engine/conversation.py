@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
@@ -16,7 +17,9 @@ _TOOL_INSTRUCTIONS = """You can call these functions:
 To call one, reply with:
 <tool_call>
 {{"name": <function name>, "arguments": <JSON object>}}
-</tool_call>"""
+</tool_call>
+
+"""
 
 
 class _Echoed(Fields):
@@ -77,10 +80,20 @@ class Conversation(Fields):
     continue_final_message: bool = False
     reasoning_effort: str | None = None
 
-    def render(self, tokenizer: Tokenizer, tools: list[dict[str, Any]] | None = None) -> Rendered:
+    def render(
+        self, tokenizer: Tokenizer, tools: list[dict[str, Any]] | None = None, tool_format: str = ""
+    ) -> Rendered:
         messages = [message.for_template() for message in self.messages]
-        if not tokenizer.template_takes_tools:
-            messages, tools = _with_tools_as_text(messages, tools), None
+        # What a template would silently drop is written into the messages' text.
+        takes_tools = tokenizer.template_mentions("tools")
+        if not takes_tools or not tokenizer.template_mentions("tool_calls"):
+            _write_calls_as_text(messages, pythonic=takes_tools and tool_format == "lfm2")
+        if not takes_tools:
+            messages = _with_results_as_text(messages)
+            if tools:  # in the first turn, since some templates refuse a system turn
+                described = "\n".join(_json(tool["function"]) for tool in tools)
+                first = messages[0]
+                first["content"] = _TOOL_INSTRUCTIONS.format(tools=described) + first["content"]
         variables = self.chat_template_kwargs
         if effort := self.reasoning_effort:
             variables = {
@@ -90,30 +103,32 @@ class Conversation(Fields):
         return tokenizer.render_chat(messages, variables, tools, self.continue_final_message)
 
 
-def _with_tools_as_text(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None
-) -> list[dict[str, Any]]:
-    """For a template that would silently drop tools, their calls and their results."""
-    turns: list[dict[str, Any]] = []
-    previous_role = None
+def _write_calls_as_text(messages: list[dict[str, Any]], pythonic: bool) -> None:
     for message in messages:
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
-            if previous_role == "tool":  # some templates insist that roles alternate
-                turns[-1]["content"] += "\n" + content
-            else:
-                turns.append({"role": "user", "content": content})
+        calls = [call["function"] for call in message.pop("tool_calls", [])]
+        if calls and pythonic:
+            listed = ", ".join(map(_python_call, calls))
+            message["content"] += f"<|tool_call_start|>[{listed}]<|tool_call_end|>"
+        elif calls:
+            blocks = (f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
+            message["content"] = "\n".join([message["content"], *blocks]).lstrip("\n")
+
+
+def _python_call(call: dict[str, Any]) -> str:
+    arguments = call["arguments"]
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{call['name']}({arguments})"
+
+
+def _with_results_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    turns: list[dict[str, Any]] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:  # as one turn, since some templates insist that roles alternate
+            blocks = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            turns.append({"role": "user", "content": "\n".join(blocks)})
         else:
-            calls = (_json(call["function"]) for call in message.get("tool_calls", []))
-            blocks = [content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            turns.append(message | {"content": "\n".join(filter(None, blocks))})
-        previous_role = role
-    if tools:
-        described = "\n".join(_json(tool["function"]) for tool in tools)
-        system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
-        system += _TOOL_INSTRUCTIONS.format(tools=described)
-        turns.insert(0, {"role": "system", "content": system})
+            turns += run
     return turns
 
 

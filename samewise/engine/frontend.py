@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -28,6 +29,8 @@ from samewise.engine.intake import Intake
 from samewise.engine.latency import Latencies
 from samewise.engine.tokenizer import Tokenizer, import_transformers_without_torch
 from samewise.engine.transport import SchedulerProcess
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -66,6 +69,12 @@ class Frontend:
             self.context = resolve(args)
             self._scheduler.send(self.context)
             args = self.context.args
+            logger.info(
+                "loading %s: %s, %s, %s kernels, %d threads, speculation %s, determinism %s",
+                *(args.model_path, args.device, args.quantization or args.dtype),
+                *(args.attention_backend, args.threads, args.speculative_algorithm),
+                "on" if args.enable_deterministic_inference else "off",
+            )
             self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(args)
             self.fingerprint = fingerprint(self.context)
         except BaseException:

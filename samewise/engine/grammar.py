@@ -23,7 +23,7 @@ def constraint(params: SamplingParams) -> str | None:
     if params.json_schema is not None:
         return schema_grammar(params.json_schema, "json_schema")
     if params.regex is not None:
-        return _checked(f"start: /{regex_to_lark(params.regex)}/", "regex")
+        return _checked(f"start: /{regex_to_lark(params.regex, use_ascii='d')}/", "regex")
     if params.choice is not None:
         return _checked("start: " + " | ".join(map(literal, params.choice)), "choice")
     if params.ebnf is not None:

@@ -64,10 +64,8 @@ class Tokenizer:
         """In characters."""
         return max(map(len, self._backend.get_vocab()))
 
-    @property
-    def template_takes_tools(self) -> bool:
-        templates = self._templates.chat_template or ""
-        return "tool_use" in templates if isinstance(templates, dict) else "tools" in templates
+    def template_mentions(self, word: str) -> bool:
+        return word in str(self._templates.chat_template)  # one template, or a dict of them
 
     def render_chat(
         self,

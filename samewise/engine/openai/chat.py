@@ -34,7 +34,7 @@ class ChatExchange(Exchange):
         tools = (
             [tool.model_dump(exclude_none=True) for tool in request.tools] if functions else None
         )
-        prompt = request.render(tokenizer, tools)
+        prompt = request.render(tokenizer, tools, args.tool_call_parser)
 
         reasoning = REASONING_FORMATS.get(args.reasoning_parser)
         stage = reasoning.stage_after(prompt) if reasoning else "answer"
@@ -52,7 +52,7 @@ class ChatExchange(Exchange):
             )
         calls = None
         if functions:
-            native = tokenizer.template_takes_tools and not constrained
+            native = tokenizer.template_mentions("tools") and not constrained
             calls = _tool_format(args.tool_call_parser) if native else PLAIN_CALLS
 
         self._parsers = [ReplyParser(reasoning, stage, calls, tools) for _ in range(request.n)]

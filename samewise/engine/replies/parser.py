@@ -92,7 +92,9 @@ class ReplyParser:
     def finish(self, text: str, cut: bool) -> Parts:
         """A call that was cut short is dropped. One that is merely malformed becomes content."""
         parts = self.feed(text)
-        self._add(self._scanner.flush(), parts)
+        held = self._scanner.flush()
+        if not (cut and len(held) > 1 and held[0] in "<["):  # markup that the cut has broken
+            self._add(held, parts)
         if self._region == "call" and not cut and not self._decode(parts):
             parts.content += self._content.add("".join(self._block))
         parts.content += self._content.end()
