@@ -30,7 +30,7 @@ from samewise.cli.options import server_options
 @click.option(
     "--block-size",
     type=click.IntRange(2, 64),
-    help="The last token and its proposals. [default: 8 on a CPU, 16 on a GPU]",
+    help="The last token and its proposals. [default: 6 on a CPU, 16 on a GPU]",
 )
 @click.option(
     "--max-new-tokens",

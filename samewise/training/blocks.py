@@ -56,9 +56,16 @@ class TrainingOps(ReferenceOps):
             own = torch.cat([earlier < anchors[:, None], anchors == anchors[:, None]], dim=1)
             visible = own & visibility(positions[:, None] - torch.cat([earlier, positions]), spec)
             operands = queries, torch.cat([context_keys, keys]), torch.cat([context_values, values])
-            by_head = (operand.transpose(0, 1)[None] for operand in operands)
-            mixed = functional.scaled_dot_product_attention(
-                *by_head, attn_mask=visible, scale=spec.scale, enable_gqa=True
-            )
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+            by_head = (operand.transpose(0, 1) for operand in operands)
+            outputs.append(_attend(visible, spec.scale, *by_head).transpose(0, 1))
+        return torch.cat(outputs).flatten(1)
+
+
+def _attend(visible: Tensor, scale: float, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if q.is_cuda or len(q) != len(keys):
+        return functional.scaled_dot_product_attention(
+            q[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )[0]
+    # On a CPU, plain products are several times faster than the fused backward pass.
+    hidden = q.new_zeros(visible.shape).masked_fill(~visible, -torch.inf)
+    return (q @ keys.mT).mul_(scale).add_(hidden).softmax(2) @ values

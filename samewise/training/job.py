@@ -31,7 +31,7 @@ class Recipe:
 
     @classmethod
     def for_device(cls, device: str, **chosen: int | None) -> "Recipe":
-        default = cls(2, 8, 256) if device == "cpu" else cls(5, 16, 1024)
+        default = cls(2, 6, 256) if device == "cpu" else cls(5, 16, 1024)
         return replace(default, **{name: value for name, value in chosen.items() if value})
 
 

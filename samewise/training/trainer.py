@@ -14,7 +14,7 @@ from samewise.training.features import Target
 from samewise.training.responses import Response
 from samewise.training.student import Student
 
-_ANCHORS_A_TEXT = 48
+_ANCHORS_A_TEXT = 64
 _IGNORED = -100
 # The softmax runs over the batch's labels, the commonest tokens and a sample of the rest, because
 # the whole head would cost several times more than the draft.
@@ -28,7 +28,7 @@ class Trainer:
     ) -> None:
         self._config, self._target, self._responses = config, target, responses
         self._device = device = target.device
-        self._rows_a_step = 2048 if device.type == "cpu" else 16384
+        self._rows_a_step = 4096 if device.type == "cpu" else 16384
         self._head = target.head().to(compute)
         outputs = torch.tensor([token for response in responses for token in response.output])
         counts = outputs.bincount(minlength=len(self._head))
@@ -41,10 +41,10 @@ class Trainer:
 
         self.student = Student(config, TrainingOps(device, compute))
         with torch.no_grad():
-            self.student.norms["norm.weight"] /= self._head.float().norm(dim=1).mean()
+            self.student.norms["norm.weight"] *= 0.3 / self._head.float().norm(dim=1).mean()
         self._peak_rate = 0.06 * config.network["hidden_size"] ** -0.5
         self._optimizers = [
-            torch.optim.Muon(self.student.matrices, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Muon(self.student.matrices, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(self.student.norms.values(), weight_decay=0),
         ]
         decay = min(config.block_size / 2, 7)  # early proposals matter most

@@ -72,7 +72,7 @@ def test_a_trained_draft_is_accepted_changes_nothing_and_resumes(tmp_path):
         chat = [{"role": "user", "content": QUESTIONS[0]}]
         plain, drafted = (
             engine.chat(chat, GREEDY, return_logprob=True, speculative_num_draft_tokens=count)
-            for count in (0, 8)
+            for count in (0, 6)
         )
     assert drafted["meta_info"]["spec_accept_length"] > 2.5
     key = "output_token_logprobs"
