@@ -28,10 +28,10 @@ class SchedulerProcess:
 
     def __init__(self) -> None:
         self._folder = tempfile.mkdtemp(prefix="samewise-")
-        # The end of its input tells the child that we died. In its own session it misses the
+        # The end of its input tells the child that we died. In its own group it misses the
         # terminal's Ctrl-C, so that we can drain first.
         self._process = subprocess.Popen(
-            [*COMMAND, self._folder], stdin=subprocess.PIPE, start_new_session=True
+            [*COMMAND, self._folder], stdin=subprocess.PIPE, process_group=0
         )
         self.pid = self._process.pid
         self._zmq = zmq.Context()

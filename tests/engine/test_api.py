@@ -21,7 +21,7 @@ POISON = 200
 
 
 def checkpoint():
-    return tiny_checkpoint("llama", max_position_embeddings=200_000)
+    return tiny_checkpoint("llama", max_position_embeddings=200_000, tie_word_embeddings=False)
 
 
 @pytest.fixture(scope="module")
