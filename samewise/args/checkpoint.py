@@ -118,7 +118,10 @@ def _read_config(flag: str, location: str, revision: str | None) -> tuple[Path, 
 
 
 def _architecture(raw: dict[str, Any]) -> str:
-    return (raw.get("architectures") or [""])[0]
+    match raw.get("architectures"):
+        case [str(name), *_]:
+            return name
+    return ""
 
 
 def _merged(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

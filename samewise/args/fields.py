@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -24,13 +25,16 @@ class Option:
     aliases: tuple[str, ...] = ()  # other names of the field
     envvar: str | None = None
     secret: bool = False
+    changes_answers: bool = False  # so a batch job cannot resume with another value
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
+    changes_answers: bool = False
 
     def option(self, default: Any, help: str, **details: Any) -> Any:
+        details.setdefault("changes_answers", self.changes_answers)
         option = Option(section=self.title, help=help, **details)
         return dataclasses.field(
             default=default, repr=not option.secret, metadata={"option": option}
@@ -64,8 +68,10 @@ class Field:
             return None
         if value is dataclasses.MISSING:
             raise ConfigError(f"{flag(self.name)} is required")
-        if hasattr(value, "__fspath__"):
-            value = value.__fspath__()
+        if value == "":  # most often a shell variable that was not set
+            raise ConfigError(f"{flag(self.name)} is empty")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
         if self.choices:
             return self._choice(value)
         try:

@@ -9,9 +9,6 @@ from samewise.contracts.schemes import find_scheme, parse_rules
 
 PASSES = RuleSet()
 
-# A cached state or window serves whole pages, and a repeat may recompute at most 64 tokens.
-_LARGEST_RESUMABLE_PAGE = 32
-
 
 @PASSES.default("served_model_name")
 def model_path(view: View) -> str:
@@ -97,9 +94,10 @@ def ranks_divide_model(view: View) -> None:
     if view.draft:
         sizes = [size for size in sizes if size in traits.tensor_parallel_sizes(view.draft)]
     if view.args.tp_size not in sizes:
+        models = "this model and its draft" if view.draft else "this model"
         raise ConfigError(
-            f"--tp-size {view.args.tp_size} does not divide the heads of this model"
-            f"{' and its draft' if view.draft else ''}. These sizes do: {', '.join(map(str, sizes))}"
+            f"--tp-size {view.args.tp_size} does not divide the heads of {models}."
+            f" These sizes do: {', '.join(map(str, sizes))}"
         )
 
 
@@ -113,7 +111,7 @@ def ranks_fit_machines(view: View) -> None:
     if args.nnodes > 1 or args.dist_init_addr:
         host, _, port = (args.dist_init_addr or "").rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536):
-            raise ConfigError("--nnodes needs --dist-init-addr HOST:PORT, an address of machine 0")
+            raise ConfigError("--dist-init-addr must give HOST:PORT of the first of the --nnodes")
     if args.device == "cuda" and args.tp_size // args.nnodes > gpus:
         raise ConfigError(
             f"--tp-size {args.tp_size} needs {args.tp_size // args.nnodes} GPUs on this machine,"
@@ -187,17 +185,6 @@ def device_budgets(view: View) -> Declarations:
         # The CPU has no idle device to keep busy while the scheduler plans.
         "disable_overlap_schedule": not on_gpu,
     }
-
-
-@PASSES.rule()
-def resumable_pages(view: View) -> None:
-    resumes = traits.is_recurrent(view.model) or traits.has_windows(view.model)
-    size = view.args.page_size
-    if resumes and size > _LARGEST_RESUMABLE_PAGE and not view.args.disable_radix_cache:
-        raise ConfigError(
-            f"--page-size {size} is too coarse for reusing this model's states or windows."
-            f" Pass at most {_LARGEST_RESUMABLE_PAGE}, or --disable-radix-cache"
-        )
 
 
 @PASSES.default("mamba_radix_cache_strategy")

@@ -13,8 +13,9 @@ from samewise.args.parsers import (
 )
 from samewise.contracts.errors import ConfigError
 
-_model = Section("Model")
-_precision = Section("Precision")
+_model = Section("Model", changes_answers=True)
+_precision = Section("Precision", changes_answers=True)
+_answers = Section("Prompts and answers", changes_answers=True)
 _serving = Section("Serving")
 _memory = Section("Memory and scheduling")
 _execution = Section("Execution")
@@ -72,6 +73,25 @@ class ServerArgs:
         None, "Schemes by module, first match first: `*.experts.*=int4,lm_head=none`."
     )
 
+    served_model_name: str = _answers.resolvable("The model's name in the API.", "`--model-path`")
+    chat_template: str | None = _answers.option(
+        None, "A Jinja file that replaces the tokenizer's chat template."
+    )
+    sampling_defaults: Literal["model", "openai"] = _answers.option(
+        "model", "Whether generation_config.json fills in the settings that a request leaves out."
+    )
+    tool_call_parser: ToolCallParser | None = _answers.resolvable(
+        "The format of the model's tool calls.",
+        "by the chat template",
+        synonyms=TOOL_CALL_SYNONYMS,
+    )
+    reasoning_parser: ReasoningParser | None = _answers.resolvable(
+        "The format of the model's reasoning.", "by the chat template", synonyms=REASONING_SYNONYMS
+    )
+    random_seed: int | None = _answers.option(
+        None, "Seeds dummy weights, and the seeds given to requests that bring none.", minimum=0
+    )
+
     host: str = _serving.option("127.0.0.1", "The address to listen on.")
     port: int = _serving.option(30000, "The port to listen on.", minimum=0, maximum=65535)
     api_key: str | None = _serving.option(
@@ -79,21 +99,6 @@ class ServerArgs:
         "A bearer token that every route but health requires.",
         envvar="SAMEWISE_API_KEY",
         secret=True,
-    )
-    served_model_name: str = _serving.resolvable("The model's name in the API.", "`--model-path`")
-    chat_template: str | None = _serving.option(
-        None, "A Jinja file that replaces the tokenizer's chat template."
-    )
-    sampling_defaults: Literal["model", "openai"] = _serving.option(
-        "model", "Whether generation_config.json fills in the settings that a request leaves out."
-    )
-    tool_call_parser: ToolCallParser | None = _serving.resolvable(
-        "The format of the model's tool calls.",
-        "by the chat template",
-        synonyms=TOOL_CALL_SYNONYMS,
-    )
-    reasoning_parser: ReasoningParser | None = _serving.resolvable(
-        "The format of the model's reasoning.", "by the chat template", synonyms=REASONING_SYNONYMS
     )
     max_queued_requests: int = _serving.option(
         4096, "The most open HTTP requests; more are told to retry.", minimum=1
@@ -133,9 +138,6 @@ class ServerArgs:
         "Make each answer depend on its request alone, to the last bit.",
         "on, unless the back end is not invariant",
     )
-    random_seed: int | None = _execution.option(
-        None, "Seeds dummy weights, and the seeds given to requests that bring none.", minimum=0
-    )
     threads: int = _execution.resolvable(
         "CPU threads, shared among the ranks on this machine.",
         "the cores left by affinity and quota",
@@ -152,7 +154,7 @@ class ServerArgs:
         None, "The number of recurrent state slots, in place of a share of memory.", minimum=1
     )
     mamba_track_interval: int = _hybrid.option(
-        256, "Tokens between the snapshots taken in a long prompt.", minimum=1
+        1024, "Tokens between the snapshots taken in a long prompt.", minimum=1
     )
 
     speculative_algorithm: Literal["NONE", "NGRAM", "DFLASH"] = _speculation.resolvable(
@@ -192,8 +194,9 @@ class ServerArgs:
                 near = difflib.get_close_matches(keyword, FIELDS, n=1)
                 hint = f"did you mean {near[0]}?" if near else "see `samewise serve --help`"
                 raise ConfigError(f"there is no argument {keyword}; {hint}")
-            if values.setdefault(names[keyword], value) != value:
-                raise ConfigError(f"{names[keyword]} is given twice, once as {keyword}")
+            if names[keyword] in values:
+                raise ConfigError(f"{names[keyword]} is given twice, under two of its names")
+            values[names[keyword]] = value
         return cls(**{"model_path": None, **values})
 
 

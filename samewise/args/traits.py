@@ -11,14 +11,8 @@ def stored_dtype(model: ModelConfig) -> str:
     return model.config.get("dtype") or raw.get("dtype") or raw.get("torch_dtype") or ""
 
 
-def is_recurrent(model: ModelConfig) -> bool:
-    return "mamba_d_state" in model.config or bool(
-        _layer_types(model) & {"linear_attention", "mamba", "conv"}
-    )
-
-
 def has_windows(model: ModelConfig) -> bool:
-    kinds = _layer_types(model)
+    kinds = model.config.get("layer_types")
     return "sliding_attention" in kinds if kinds else bool(model.config.get("sliding_window"))
 
 
@@ -75,10 +69,6 @@ def tensor_parallel_sizes(model: ModelConfig) -> list[int]:
         if all(count % size == 0 for count in split)
         and all(count % size == 0 or size % count == 0 for count in shared)
     ]
-
-
-def _layer_types(model: ModelConfig) -> set[str]:
-    return set(model.config.get("layer_types") or model.config.get("layers_block_type") or ())
 
 
 def _layer_configs(model: ModelConfig) -> list[dict[str, Any]]:

@@ -44,6 +44,12 @@ class Platform(Struct, frozen=True, kw_only=True):
     def has_bfloat16(self) -> bool:
         return self.device == "cpu" or self.sm >= 80
 
+    def describe(self) -> str:
+        if self.device == "cuda":
+            return f"{self.gpu_name} (SM {self.sm}, {self.gpu_memory / GIB:.0f} GiB)"
+        features = " ".join((self.machine, *self.cpu_features))
+        return f"{self.cores} cores ({features}) with {self.memory / GIB:.0f} GiB"
+
     def without_gpu(self) -> "Platform":
         return replace(self, device="cpu", sm=0, gpus=0, gpu_name="", gpu_memory=0)
 

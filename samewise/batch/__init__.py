@@ -1,0 +1,1 @@
+"""Jobs over files in OpenAI's batch format, on one engine or on Ray."""

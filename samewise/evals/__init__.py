@@ -1,0 +1,1 @@
+"""Measurements: load, acceptance length, determinism and quality."""
