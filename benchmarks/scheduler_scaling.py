@@ -60,7 +60,7 @@ class Load:
             speculative_algorithm=drafter,
             speculative_num_draft_tokens=16,
         )
-        model = ModelConfig(folder="", architecture="", config={"vocab_size": 50_000}, raw={})
+        model = ModelConfig(folder="", architecture="", config={}, raw={})
         context = Context(args=args, sources={}, platform=Platform(), model=model)
         runner = IdleRunner(LAYOUTS[kind])
         self.scheduler = Scheduler(context, runner, clock=lambda: runner.now)

@@ -16,7 +16,6 @@ class GrammarCompiler:
     def __init__(self, context: Context) -> None:
         self._file = Path(context.args.tokenizer_path) / "tokenizer.json"
         model = context.model
-        self._vocab_size = model.config["vocab_size"]
         self._end_tokens = model.generation.get("eos_token_id", model.config.get("eos_token_id"))
         self._threads = ThreadPoolExecutor(2, "grammar")
         self._compiled = lru_cache(maxsize=32)(self._compile)
@@ -29,7 +28,7 @@ class GrammarCompiler:
     def _tokenizer(self) -> LLTokenizer:
         try:
             text = self._file.read_text(encoding="utf-8")
-            return LLTokenizer(text, self._vocab_size, self._end_tokens)
+            return LLTokenizer(text, eos_token=self._end_tokens)
         except (OSError, ValueError) as error:
             message = f"Structured output needs a usable {self._file.name}: {error}"
             raise RequestError(message) from error
@@ -39,28 +38,25 @@ class GrammarCompiler:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the slowest, and shows further errors
         if matcher.is_error():
-            raise RequestError(f"The grammar is invalid: {matcher.get_error()}")
+            raise RequestError(f"The grammar is invalid: {describe_error(matcher)}")
         return matcher
 
 
-def trim_draft(matcher: LLMatcher, draft: list[int]) -> list[int]:
-    """The leading proposals that the grammar allows and can go on from."""
-    taken = 0
-    for token in draft[: matcher.validate_tokens(draft)]:
-        matcher.consume_token(token)
-        taken += 1
-        if matcher.is_stopped():
-            matcher.rollback(taken)
-            return draft[: taken - 1]
-    matcher.rollback(taken)
-    return draft[:taken]
+def describe_error(matcher: LLMatcher) -> str:
+    return matcher.get_error().partition("<backtrace>")[0].strip()
 
 
 def list_masks(matcher: LLMatcher, draft: list[int]) -> list[bytes]:
-    """The allowed tokens now, and after each token of a trimmed draft."""
+    """The allowed tokens now, and after each leading proposal that the grammar can go on from."""
     masks = [matcher.compute_bitmask()]
+    # A copy, since not every grammar can roll back, and a draft's error must not be the request's.
+    ahead = matcher.deep_copy() if draft else matcher
     for token in draft:
-        matcher.consume_token(token)
-        masks.append(matcher.compute_bitmask())
-    matcher.rollback(len(draft))
+        if token // 8 >= len(masks[-1]) or not masks[-1][token // 8] >> token % 8 & 1:
+            break
+        ahead.consume_token(token)
+        mask = ahead.compute_bitmask()
+        if ahead.is_stopped():
+            break
+        masks.append(mask)
     return masks

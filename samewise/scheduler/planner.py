@@ -71,7 +71,8 @@ class Planner:
 
     def _reserve_first_rows(self) -> tuple[list[Request], list[Request]]:
         """Split the running requests into those that decode and the one that reads its prompt."""
-        decoding, reading = [], []
+        decoding: list[Request] = []
+        reading: list[Request] = []
         for request in list(self.running.values()):
             length = len(request.tokens) + request.pending
             if request.pending and length >= request.max_length:

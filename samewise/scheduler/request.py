@@ -10,7 +10,7 @@ from samewise.cache import Sequence
 from samewise.contracts.messages import Finish, Generate, Logprob, Progress, Sampling
 from samewise.contracts.plan import Pick, Sampler, StepResult
 from samewise.scheduler.adjustments import Adjustments, has_penalties
-from samewise.scheduler.grammar import list_masks, trim_draft
+from samewise.scheduler.grammar import describe_error, list_masks
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy
 NO_TOKEN = "The model's logits were not finite, or the settings left no token to choose."
@@ -29,6 +29,7 @@ class Request(Sequence):
         self.leader: Request | None = None
         self.shared = 0
         self.matcher: LLMatcher | None = None
+        self._masks: list[bytes] = []  # from trimming the draft of the step being planned
         self.finish: Finish | None = None
         # Whether the next step can only be planned once the last token has reached the host.
         self.needs_token = has_penalties(self.sampling) or self.sampling.grammar is not None
@@ -71,7 +72,10 @@ class Request(Sequence):
         """Nothing that follows the end of the generation is worth a row."""
         stops = self.sampling.stop_token_ids
         draft = draft[: next((i for i, token in enumerate(draft) if token in stops), len(draft))]
-        return trim_draft(self.matcher, draft) if self.matcher else draft
+        if self.matcher:
+            self._masks = list_masks(self.matcher, draft)
+            return draft[: len(self._masks) - 1]
+        return draft
 
     def sampling_picks(self, row: int, draft: list[int]) -> list[Pick]:
         """Picks for the last known token's row, and for each proposal as if it were accepted."""
@@ -81,7 +85,8 @@ class Request(Sequence):
         if self._adjusted:
             self._adjust(picks, draft)
         if self.matcher:
-            for pick, mask in zip(picks, list_masks(self.matcher, draft), strict=True):
+            masks, self._masks = self._masks or list_masks(self.matcher, draft), []
+            for pick, mask in zip(picks, masks, strict=False):
                 pick.allowed = mask
         return picks
 
@@ -139,7 +144,7 @@ class Request(Sequence):
         if token in self.sampling.stop_token_ids and not (self.matcher and self.matcher.is_error()):
             self.end("stop")
         elif self.matcher and not self.matcher.consume_token(token):
-            self.end("failed", f"The grammar cannot go on: {self.matcher.get_error()}")
+            self.end("failed", f"The grammar cannot go on: {describe_error(self.matcher)}")
         elif self.matcher and self.matcher.is_stopped():
             self.end("stop")
         elif len(self.tokens) == self.max_length:

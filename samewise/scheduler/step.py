@@ -7,7 +7,7 @@ from samewise.scheduler.request import Request
 
 class Step:
     def __init__(self) -> None:
-        self.plan = StepPlan([], [], [], [])
+        self.plan = StepPlan([])
         # For each segment: its request, its first pick, the number of picks that score the prompt,
         # and the draft that the other picks verify (None if the prompt goes on after this step).
         self.shares: list[tuple[Request, int, int, list[int] | None]] = []

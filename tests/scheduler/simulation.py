@@ -240,7 +240,7 @@ WINDOWED = CacheLayout(16, 2048, window=128, window_pages=100)
 
 
 def simulated_context(**arguments):
-    model = ModelConfig(folder="", architecture="", config={"vocab_size": VOCABULARY}, raw={})
+    model = ModelConfig(folder="", architecture="", config={}, raw={})
     args = ServerArgs(**DEFAULTS | arguments)
     return Context(args=args, sources={}, platform=Platform(), model=model)
 

@@ -262,6 +262,11 @@ class TestNgrams:
         assert set(json.loads(text)["colours"]) <= {"red", "rose"}
         assert answer.reason == "stop" and len(answer.finish.accepted_histogram) > 4
 
+    def test_a_grammar_that_cannot_roll_back(self, dense):
+        grammar = 'start: run "!"\nrun[max_tokens=50]: /(ab){4}/'
+        answer, text = self.grammar_job(dense, "abababab", grammar)
+        assert text == "abababab!" and answer.finish.proposed_drafts
+
     def test_a_grammar_ends_the_request_before_its_least_length(self, dense):
         answer, text = self.grammar_job(dense, "yes yes", 'start: "yes"', min_new_tokens=50)
         assert (text, answer.reason) == ("yes", "stop")
