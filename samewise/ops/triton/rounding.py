@@ -86,11 +86,12 @@ def _to_e4m3(x, out, scales, K, x_stride, WIDTH: tl.constexpr, BLOCK: tl.constex
     blocks = tl.arange(0, WIDTH // BLOCK)[:, None]
     channels = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     values, place = _read_head(x, K, x_stride, channels)
-    exponents = ((_peaks(values, 1).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
+    peaks = _peaks(values, 1)
+    exponents = ((peaks.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     codes = encode_e4m3(values * ((254 - exponents) << 23).to(tl.float32, bitcast=True))
-    powers = (exponents << 23).to(tl.float32, bitcast=True)
+    powers = (exponents << 23).to(tl.float32, bitcast=True) + peaks * 0.0  # keeps a NaN
     if scales is None:  # a power of two times a code is exact in the model's dtype
-        rounded = tl.where(values == values, decode_e4m3(codes).to(tl.float32) * powers, values)
+        rounded = decode_e4m3(codes).to(tl.float32) * powers
         tl.store(out + place * K + channels, rounded, channels < K)
     else:
         tl.store(out + place * K + channels, codes, channels < K)
