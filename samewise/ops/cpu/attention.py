@@ -6,6 +6,7 @@ each span is an item instead, and a second kernel does the same merges afterward
 """
 
 import math
+import operator
 from functools import cache
 from typing import NamedTuple
 
@@ -18,15 +19,23 @@ from samewise.ops.cpu.arguments import Bytes, Floats, Ints, Longs, Rows, present
 from samewise.ops.cpu.cache import Store, page_map, store_of
 from samewise.ops.cpu.compiler import Kernel, helper
 from samewise.ops.cpu.functions import LOG2_E, exp2, tanh
-from samewise.ops.cpu.keyspans import GROUPS, SPAN, find_span, span_products, span_repairer
+from samewise.ops.cpu.keyspans import (
+    GROUPS,
+    SPAN,
+    find_span,
+    plan_fetches,
+    span_products,
+    span_repairer,
+)
 from samewise.ops.cpu.launcher import Launcher
 from samewise.ops.cpu.memory import round_up
-from samewise.ops.cpu.staging import primitive
+from samewise.ops.cpu.staging import Staged, primitive
 from samewise.ops.cpu.tile import HEIGHT, PANEL, VECTORS, Element, round_operand
 from samewise.ops.cpu.vectors import (
     LANES,
     bitcast,
     fma,
+    in_pairs,
     lane_numbers,
     load,
     max_lanes,
@@ -64,7 +73,7 @@ class _Attend(NamedTuple):
     soft_cap: float
     sinks: Floats
     partial_size: int
-    first_items: Longs  # [S + 1]
+    first_items: Longs  # [S + 1] among those of one KV head
     first_partials: Longs  # [S] where a split sequence's results go in `partials`, or -1
     partials: Floats
     out: Rows
@@ -122,10 +131,10 @@ def _plan_attention(a: _Attend, threads: int) -> int:
         needed = a.cache.heads * spans * rows * a.sharing * a.partial_size
         split = threads > 1 and 0 < rows <= a.block and spans > 1 and used + needed <= _SPLIT_FLOATS
         a.first_items[sequence], a.first_partials[sequence] = items, used if split else -1
-        items += a.cache.heads * (spans if split else -(-rows // a.block))
+        items += spans if split else -(-rows // a.block)
         used += needed if split else 0
     a.first_items[a.sequences[0]] = items
-    return items
+    return items * a.cache.heads  # head by head: sequences may share the keys of a prefix
 
 
 @helper
@@ -165,139 +174,159 @@ def _finish(a: _Attend, partial: Floats, index: int, head: int) -> None:
         store(out + at, load(partial + (_VALUES + at)) * factor, size - at)
 
 
+class _Item(NamedTuple):
+    sequence: int
+    head: int
+    first_row: int  # within the sequence
+    end_row: int
+    first: int  # the positions that it reads
+    end: int
+    partials: int  # where its results go in `_Attend.partials`, or -1 if they are final
+
+
+@helper
+def _item(a: _Attend, item: int) -> _Item:
+    head, item = divmod(item, a.first_items[a.sequences[0]])
+    sequence = _sequence_of(a, item)
+    part, rows = item - a.first_items[sequence], _rows(a, sequence)
+    if a.first_partials[sequence] < 0:
+        first_row, end_row = part * a.block, min((part + 1) * a.block, rows)
+        first, end = _visible(a, sequence, first_row, end_row)
+        return _Item(sequence, head, first_row, end_row, first, end, -1)
+    first, end = _visible(a, sequence, 0, rows)
+    base = (first // SPAN + part) * SPAN
+    partials = (head * _span_count(a, sequence) + part) * rows * a.sharing * a.partial_size
+    partials += a.first_partials[sequence]
+    return _Item(sequence, head, 0, rows, max(first, base), min(end, base + SPAN), partials)
+
+
+@helper
+def _find_following(a: _Attend, item: _Item, number: int, first: int, table: Longs) -> None:
+    """Find the span that this thread is likely to read after the one that ends at `first`."""
+    if first == item.end:
+        item = _item(a, min(number + 1, a.first_items[a.sequences[0]] * a.cache.heads - 1))
+        first = item.first
+    end = min(item.end, first - first % SPAN + SPAN)
+    find_span(a.cache, a.pages + a.page_starts[item.sequence], item.head, first, end, table)
+
+
+@helper
+def _query(a: _Attend, item: _Item, query: int) -> tuple[int, int]:
+    """Its row in the batch, and its head."""
+    index, member = divmod(query, a.sharing)
+    return a.row_starts[item.sequence] + item.first_row + index, item.head * a.sharing + member
+
+
+@helper
+def _depth(a: _Attend) -> int:
+    return -(-a.cache.key_size // LANES) * LANES
+
+
+@helper
+def _columns(a: _Attend, item: _Item, first_row: int, end_row: int, base: int) -> tuple[int, int]:
+    """What those rows see of the span at `base`."""
+    first, end = _visible(a, item.sequence, first_row, end_row)
+    return min(max(first - base, 0), SPAN), max(min(end - base, SPAN), 0)
+
+
+@helper
+def _groups(first: int, end: int) -> tuple[int, int]:
+    return first // LANES, -(-end // LANES)
+
+
+@helper
+def _prepare_scores(a: _Attend, scores: Floats, first: int, end: int) -> float:
+    """Cap and mask one query's scores. The factor returned makes them powers of two."""
+    if a.soft_cap:
+        for at in range(first - first % LANES, end, LANES):
+            store(scores + at, tanh(load(scores + at) * (a.scale / a.soft_cap)))
+    for at in range(0, first, LANES):
+        store(scores + at, select(lane_numbers() < first - at, -math.inf, load(scores + at)))
+    for at in range(end - end % LANES, SPAN, LANES):
+        store(scores + at, select(lane_numbers() < end - at, load(scores + at), -math.inf))
+    return (a.soft_cap if a.soft_cap else a.scale) * float32(LOG2_E)
+
+
 @cache
 def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
     operand, rounded = element.operand, round_operand(element)
-    degree = 6 if element.pair == 1 else 3  # of exp2: bfloat16 rounds the weights more than this
     repair = span_repairer(element, value_in_key)
     times_keys, times_values = span_products(element)
-    weight_of = primitive(lambda x: exp2(x, degree))
+
+    @primitive
+    def softmax(scores: Staged, factor: Staged, shares: Staged, partial: Staged) -> None:
+        parts = [load(scores + at) for at in range(0, SPAN, LANES)]
+        peak = max_lanes(in_pairs(maximum, parts)) * factor
+        degree = 6 if element.pair == 1 else 3  # bfloat16 rounds the weights more than this does
+        weights = [exp2(fma(part, factor, -peak), degree) for part in parts]
+        for group, weight in enumerate(weights):
+            store(shares + group * LANES, rounded(weight))
+        partial[_PEAK] = peak
+        partial[_TOTAL] = sum_lanes(in_pairs(operator.add, weights))
 
     @helper
-    def weigh(a, scores, shares, groups, first, end, partial):  # type: ignore[no-untyped-def]
-        """One query's softmax over the columns `first` to `end`, with zeros around them."""
-        start, stop = groups[0] * LANES, groups[1] * LANES
-        factor = a.scale * float32(LOG2_E)
-        if a.soft_cap:
-            factor = a.soft_cap * float32(LOG2_E)
-            for at in range(start, stop, LANES):
-                store(scores + at, tanh(load(scores + at) * (a.scale / a.soft_cap)))
-        for at in range(start, first, LANES):
-            store(scores + at, select(lane_numbers() < first - at, -math.inf, load(scores + at)))
-        for at in range(end - end % LANES, stop, LANES):
-            store(scores + at, select(lane_numbers() < end - at, load(scores + at), -math.inf))
-        peaks, totals = splat(-math.inf), splat(0)
-        for at in range(start, stop, LANES):
-            peaks = maximum(peaks, load(scores + at))
-        peak = max_lanes(peaks) * factor
-        for at in range(start, stop, LANES):
-            weights = weight_of(fma(load(scores + at), factor, -peak))
-            totals += weights
-            store(shares + at, rounded(weights))
-        partial[_PEAK], partial[_TOTAL] = peak, sum_lanes(totals)
-
-    def attend(a: _Attend, item: int, scratch: Bytes) -> None:
-        cache, sharing, size = a.cache, a.sharing, a.partial_size
-        sequence = _sequence_of(a, item)
-        item -= a.first_items[sequence]
-        per_head = (a.first_items[sequence + 1] - a.first_items[sequence]) // cache.heads
-        head, part = divmod(item, per_head)
-        split = a.first_partials[sequence] >= 0
-        first_row = 0 if split else part * a.block
-        end_row = min(first_row + a.block, _rows(a, sequence))
-        count = (end_row - first_row) * sharing  # of queries: row by row, then head by head
-        oldest, end = _visible(a, sequence, first_row, end_row)
-        first_span = oldest // SPAN + (part if split else 0)
-        end_span = first_span + 1 if split else (end - 1) // SPAN + 1
-        pages = a.pages + a.page_starts[sequence]
-
-        depth = -(-cache.key_size // LANES) * LANES
-        table = bitcast(scratch, int64)
-        upcoming = table + 2 * GROUPS
-        scores = bitcast(upcoming + 2 * GROUPS, float32)
+    def attend_tile(a, item, top, rows, base, queries, table, ahead, scores, merged):  # type: ignore[no-untyped-def]
+        """Merge one span into the results of queries `top` to `top + rows`."""
+        index, member = divmod(item.first_row * a.sharing + top, a.sharing)
+        first, end = _columns(a, item, index, index + (member + rows - 1) // a.sharing + 1, base)
+        if first >= end:
+            return
+        groups, depth, size = _groups(first, end), _depth(a), a.partial_size
         shares = bitcast(scores + HEIGHT * SPAN, operand)
         fresh = bitcast(shares + HEIGHT * SPAN, float32)
-        queries = bitcast(fresh + HEIGHT * size, operand)
+        for group in range(groups[0] - groups[0] % VECTORS, groups[1], VECTORS):
+            keys, out = (table + group, ahead + group), scores + group * LANES
+            times_keys(rows, queries + top * depth, depth, keys, a.cache.key_size, out)
+        for at in range(rows):
+            first, end = _columns(a, item, index, index + 1, base)
+            factor = _prepare_scores(a, scores + at * SPAN, first, end)
+            softmax(scores + at * SPAN, factor, shares + at * SPAN, fresh + at * size)
+            if first >= end:
+                fresh[at * size + _TOTAL] = 0
+            index, member = (index + 1, 0) if member + 1 == a.sharing else (index, member + 1)
+        for channel in range(0, a.cache.value_size, PANEL):
+            values = table + GROUPS, ahead + GROUPS
+            times_values(
+                rows, shares, values, groups, a.cache.value_size, channel, fresh + _VALUES, size
+            )
+        for at in range(rows):
+            _merge(a, merged + (top + at) * size, fresh + at * size)
+
+    def attend(a: _Attend, number: int, scratch: Bytes) -> None:
+        cache, depth, size, item = a.cache, _depth(a), a.partial_size, _item(a, number)
+        count = (item.end_row - item.first_row) * a.sharing  # of queries, row by row
+        table = bitcast(scratch, int64)
+        following, ahead = table + 2 * GROUPS, table + 4 * GROUPS
+        tile = bitcast(table + 6 * GROUPS, float32)
+        queries = bitcast(tile + HEIGHT * (2 * SPAN + size), operand)
         merged = bitcast(queries + (count + count % 2) * depth, float32)
         spare = bitcast(merged + count * size, uint8)
-        if split:
-            merged = a.partials + (a.first_partials[sequence] + item * count * size)
+        if item.partials >= 0:
+            merged = a.partials + item.partials
 
-        for index in range(end_row - first_row):
-            q = row(a.q, a.row_starts[sequence] + first_row + index)
-            for member in range(sharing):
-                query, source = (
-                    index * sharing + member,
-                    q + (head * sharing + member) * cache.key_size,
+        for query in range(count):
+            index, head = _query(a, item, query)
+            source = row(a.q, index) + head * cache.key_size
+            for at in range(0, depth, LANES):
+                store(
+                    queries + (query * depth + at), rounded(load(source + at, cache.key_size - at))
                 )
-                _clear(a, merged + query * size)
-                for at in range(0, depth, LANES):
-                    store(
-                        queries + (query * depth + at),
-                        rounded(load(source + at, cache.key_size - at)),
-                    )
+            _clear(a, merged + query * size)
 
-        for span in range(first_span, end_span):
-            base = span * SPAN
-            low, high = max(oldest, base), min(end, base + SPAN)
-            find_span(cache, pages, head, low, high, table)
-            repair(cache, pages, head, low, high, table, spare)
-            # What this thread most likely reads next: the next span, or the next head's first.
-            later, later_head = (
-                (high, head) if high < end else (oldest, min(head + 1, cache.heads - 1))
-            )
-            find_span(
-                cache, pages, later_head, later, min(end, later - later % SPAN + SPAN), upcoming
-            )
-
+        pages = a.pages + a.page_starts[item.sequence]
+        for base in range(item.first - item.first % SPAN, item.end, SPAN):
+            first, end = max(item.first, base), min(item.end, base + SPAN)
+            find_span(cache, pages, item.head, first, end, table)
+            repair(cache, pages, item.head, first, end, table, spare)
+            _find_following(a, item, number, end, following)
+            plan_fetches(table, _groups(first - base, end - base), following, ahead)
             for top in range(0, count, HEIGHT):
-                rows, ahead = min(HEIGHT, count - top), upcoming if top == 0 else table
-                index, member = divmod(top, sharing)
-                index += first_row
-                low, high = _visible(
-                    a, sequence, index, first_row + (top + rows - 1) // sharing + 1
-                )
-                groups = max(low - base, 0) // LANES, -(-min(high - base, SPAN) // LANES)
-                if groups[0] >= groups[1]:
-                    continue
-                for group in range(groups[0] - groups[0] % VECTORS, groups[1], VECTORS):
-                    times_keys(
-                        rows, queries + top * depth, depth, table + group, ahead + group,
-                        cache.key_size, scores + group * LANES,
-                    )  # fmt: skip
-                for at in range(rows):
-                    low, high = _visible(a, sequence, index, index + 1)
-                    low, high = max(low - base, 0), min(high - base, SPAN)
-                    fresh[at * size + _TOTAL] = 0
-                    if low < high:
-                        weigh(
-                            a,
-                            scores + at * SPAN,
-                            shares + at * SPAN,
-                            groups,
-                            low,
-                            high,
-                            fresh + at * size,
-                        )
-                    index, member = (index + 1, 0) if member + 1 == sharing else (index, member + 1)
-                for channel in range(0, cache.value_size, PANEL):
-                    times_values(
-                        rows, shares, table, ahead, groups, cache.value_size, channel,
-                        fresh + _VALUES, size,
-                    )  # fmt: skip
-                for at in range(rows):
-                    _merge(a, merged + (top + at) * size, fresh + at * size)
+                rows, fetch = min(HEIGHT, count - top), table if top else ahead
+                attend_tile(a, item, top, rows, base, queries, table, fetch, tile, merged)
 
-        if not split:
-            for index in range(end_row - first_row):
-                for member in range(sharing):
-                    partial = merged + (index * sharing + member) * size
-                    _finish(
-                        a,
-                        partial,
-                        a.row_starts[sequence] + first_row + index,
-                        head * sharing + member,
-                    )
+        for query in range(count if item.partials < 0 else 0):
+            index, head = _query(a, item, query)
+            _finish(a, merged + query * size, index, head)
 
     return Kernel(_plan_attention, attend)
 

@@ -13,7 +13,7 @@ from samewise.ops.cpu.arguments import Bytes, Ints, Longs
 from samewise.ops.cpu.cache import Store, head_at, number_type
 from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.staging import Staged, loop, primitive
-from samewise.ops.cpu.tile import Element, Sums, emit_tile, multiply_step
+from samewise.ops.cpu.tile import VECTORS, Element, Sums, emit_tile, multiply_step
 from samewise.ops.cpu.vectors import (
     LANES,
     address_of,
@@ -42,6 +42,20 @@ def find_span(cache: Store, pages: Ints, head: int, first: int, end: int, table:
             position, offset = position + LANES, offset + LANES
             if offset == cache.page_size:
                 page, offset = page + 1, 0
+
+
+@helper
+def plan_fetches(table: Longs, groups: tuple[int, int], following: Longs, ahead: Longs) -> None:
+    """For each entry of `table`, note in `ahead` the one that is read `VECTORS` entries later."""
+    first, count = groups[0], groups[1] - groups[0]
+    for entry in range(2 * GROUPS):
+        later = max(entry % GROUPS - first, 0) + entry // GROUPS * count + VECTORS
+        if later < count:
+            ahead[entry] = table[first + later]
+        elif later < 2 * count:
+            ahead[entry] = table[GROUPS + first + later - count]
+        else:
+            ahead[entry] = following[min(later - 2 * count, GROUPS - 1)]
 
 
 @cache
@@ -120,16 +134,16 @@ def span_repairer(element: Element, value_in_key: bool) -> Callable[..., None]:
 
 @cache
 def span_products(element: Element) -> tuple[Callable[..., None], Callable[..., None]]:
-    """Two tiles. As they read a table's groups, they fetch the same parts of those in `ahead`."""
+    """Two tiles. As they read one table's groups, they fetch the same parts of a second's."""
     word, pair = element.word, element.pair
 
     @primitive
-    def times_keys(rows, queries, stride, table, ahead, size, out):  # type: ignore[no-untyped-def]
+    def times_keys(rows, queries, stride, tables, size, out):  # type: ignore[no-untyped-def]
         """The scores of the next `PANEL` keys, in rows of `SPAN`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
             starts = [queries + row * stride for row in range(len(sums))]
-            now, later = ([pointer_to(of[at], word) for at in vectors] for of in (table, ahead))
+            now, later = ([pointer_to(of[at], word) for at in vectors] for of in tables)
             for step in loop(0, (size + (pair - 1)) // pair):
                 multiply_step(element, sums, starts, step, [keys + step * LANES for keys in now])
                 for keys in later:
@@ -138,13 +152,13 @@ def span_products(element: Element) -> tuple[Callable[..., None], Callable[..., 
         emit_tile(rows, out, SPAN, accumulate)
 
     @primitive
-    def times_values(rows, shares, table, ahead, groups, size, channel, out, stride):  # type: ignore[no-untyped-def]
+    def times_values(rows, shares, tables, groups, size, channel, out, stride):  # type: ignore[no-untyped-def]
         """`PANEL` channels of the values in a range of groups, weighted by rows of `SPAN`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
             for group in loop(*groups):
                 starts = [shares + (row * SPAN + group * LANES) for row in range(len(sums))]
-                now, later = (pointer_to(of[GROUPS + group], word) for of in (table, ahead))
+                now, later = (pointer_to(of[group], word) for of in tables)
                 for step in loop(0, LANES // pair):
                     places = [step * size + channel + vector * LANES for vector in vectors]
                     multiply_step(element, sums, starts, step, [now + at for at in places])

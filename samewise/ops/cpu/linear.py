@@ -20,7 +20,11 @@ from samewise.ops.cpu.threads import memo
 from samewise.ops.cpu.tile import PANEL
 from samewise.ops.cpu.vectors import LANES, bitcast, load, maximum, minimum, splat, store
 
-_SUMS_BYTES = 4096  # the start of scratch takes a tile's sums, and the prepared rows follow
+# With few rows, memory is as slow as the arithmetic and must never rest. So the tiles take turns
+# on slices of the panel that fit the first-level cache, and fetch the next slice between them.
+_SLICE_BYTES = 8 << 10  # for two tiles, and twice that for more
+_MAX_SLICED_ROWS = 36
+_SUMS_BYTES = 4 * PANEL * _MAX_SLICED_ROWS  # at the start of scratch; the prepared rows follow
 
 
 class Groups(NamedTuple):
@@ -45,6 +49,7 @@ class _Product(NamedTuple):
     depth: int
     operand_bytes: int
     block_rows: int
+    slice_depth: int
     bias: Floats
     scale: Floats
     function: int
@@ -68,11 +73,16 @@ def multiply(
     arguments = _Product(
         *(launcher.live(x), groups or Groups(None, None, None), x, residual, out),
         *(matrix.panels, stack, panels, panel_bytes, matrix.width, matrix.depth),
-        *(matrix.operand_bytes, matrix.block_rows, matrix.bias, matrix.scale),
+        *(matrix.operand_bytes, matrix.block_rows, _slice_depth(matrix), matrix.bias, matrix.scale),
         *(FUNCTIONS.index(activation.function), activation.gated, activation.limit),
     )
     launcher.launch(_product_kernel(matrix.format), arguments)
     return out
+
+
+def _slice_depth(matrix: Matrix) -> int:
+    unit = matrix.format.unit or matrix.depth
+    return max(round(_SLICE_BYTES * matrix.depth / matrix.panels.shape[2] / unit), 1) * unit
 
 
 def _plan_product(a: _Product, threads: int) -> int:
@@ -122,7 +132,7 @@ def _finish_row(a: _Product, sums: Floats, panel: int, index: int, first: int, c
 
 @cache
 def _product_kernel(format: Format) -> Kernel:
-    prepare, multiply_tile, _, height = format
+    prepare, multiply_tile, height = format.prepare, format.multiply, format.height
 
     def product(a: _Product, item: int, scratch: Bytes) -> None:
         block, panel = divmod(item, a.panels)
@@ -140,17 +150,26 @@ def _product_kernel(format: Format) -> Kernel:
         panel += matrix * a.panels
         weights = a.weights + panel * a.panel_bytes
         tiles = -(-rows // height)
-        # The tiles fetch the next panel between them. A lone tile is left to the hardware.
-        share = a.panel_bytes // tiles if tiles > 1 else 0
-        done = 0
-        for tile in range(tiles):
-            count = -((done - rows) // (tiles - tile))  # even heights: a low tile is slow
-            ahead = weights + (a.panel_bytes + tile * share)
-            prepared = operands + done * a.operand_bytes
-            multiply_tile(count, prepared, a.operand_bytes, weights, a.depth, sums, ahead, share)
-            for at in range(count):
-                _finish_row(a, sums + at * PANEL, panel, first + done + at, column, columns)
-            done += count
+        low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
+        sliced = tiles > 1 and rows <= _MAX_SLICED_ROWS
+        cut = (
+            min(a.slice_depth * (1 if rows < 2 * height - 1 else 2), a.depth) if sliced else a.depth
+        )
+        channel_bytes = a.panel_bytes / a.depth
+        lead = int(cut * channel_bytes) if tiles > 1 else _SLICE_BYTES
+        for start in range(0, a.depth, cut):
+            channels = start, min(start + cut, a.depth)
+            ahead = weights + (int(start * channel_bytes) + lead)
+            share, done = int((channels[1] - start) * channel_bytes / tiles), 0
+            for tile in range(tiles):
+                count, out = low + (tile < taller), sums + (done * PANEL if sliced else 0)
+                multiply_tile(
+                    count, operands + done * a.operand_bytes, a.operand_bytes, weights, a.depth,
+                    channels, out, ahead + tile * share, share,
+                )  # fmt: skip
+                for at in range(count if channels[1] == a.depth else 0):
+                    _finish_row(a, out + at * PANEL, panel, first + done + at, column, columns)
+                done += count
 
     return Kernel(_plan_product, product)
 

@@ -38,11 +38,13 @@ class Format(NamedTuple):
 
     # (x, depth, operand): one row of floats, as `multiply` wants it. It may write past the row.
     prepare: Callable[..., None]
-    # (rows, operands, operand bytes, panel, depth, out, ahead, ahead bytes): a tile of rows times
-    # a panel into `out[rows, PANEL]`, fetching the bytes at `ahead` meanwhile
+    # (rows, operands, operand bytes, panel, depth, (first, end), out, ahead, ahead bytes): channels
+    # `first` to `end` of a tile of rows times a panel, into `out[rows, PANEL]`, which has the sums
+    # of the channels before. It fetches the bytes at `ahead` meanwhile.
     multiply: Callable[..., None]
     # (panel, column, depth, out): one column's weights as floats
     unpack: Callable[..., None]
+    unit: int  # `first` is a multiple of this; 0 if the depth cannot be cut
     height: int = HEIGHT  # the most rows that `multiply` takes
 
 
@@ -109,19 +111,19 @@ def plain_format(element: Element) -> Format:
             store(bitcast(operand, operand_type) + at, rounded(load(x + at, depth - at)))
 
     @primitive
-    def multiply(rows, operands, stride, panel, depth, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
-        steps = (depth + (pair - 1)) // pair
+    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
+        first, end = ((channel + (pair - 1)) // pair for channel in channels)
 
         def accumulate(sums: Sums, vectors: range) -> None:
             starts = [operands + row * stride for row in range(len(sums))]
-            lookahead = Lookahead(ahead, ahead_bytes, steps)
-            for step in loop(0, steps):
+            lookahead = Lookahead(ahead, ahead_bytes, end - first)
+            for step in loop(first, end):
                 columns = [panel + (step * PANEL + vector * LANES) * 4 for vector in vectors]
                 multiply_step(element, sums, starts, step, columns)
                 if vectors.start == 0:
                     lookahead.tick()
 
-        emit_tile(rows, out, PANEL, accumulate)
+        emit_tile(rows, out, PANEL, accumulate, resume=first > 0)
 
     @primitive
     def unpack(panel: Staged, column: Staged, depth: Staged, out: Staged) -> None:
@@ -129,4 +131,4 @@ def plain_format(element: Element) -> Format:
             for at in loop(half, depth, pair):
                 out[at] = element.widen(bitcast(panel, uint32)[at // pair * PANEL + column], half)
 
-    return Format(prepare, multiply, unpack)
+    return Format(prepare, multiply, unpack, pair)

@@ -5,6 +5,7 @@ rows share the tile, which is what makes a row's result the same in any batch.
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -39,30 +40,36 @@ def emit_tile(
     out: Staged,
     stride: Staged,
     accumulate: Callable[[Sums, range], None],
+    resume: Staged = None,
     height: int = HEIGHT,
     budget: int = SUM_VECTORS,
 ) -> None:
     """Write `rows` (1 to `height`) rows of `PANEL` floats, `stride` apart.
 
     `accumulate(sums, vectors)` adds the products of those vectors of the panel to float32 sums.
-    It gets as many at a time as fit in `budget` vectors.
+    It gets as many at a time as fit in `budget` vectors. They start from `out` if `resume` holds.
     """
     for count in range(1, height + 1):
         width = next((n for n in (4, 2) if n * count <= budget), 1)
         with when(rows == count):
             for first in range(0, VECTORS, width):
                 vectors = range(first, first + width)
-                sums = [[Variable(splat(0.0)) for _ in vectors] for _ in range(count)]
+                places = [[out + (r * stride + v * LANES) for v in vectors] for r in range(count)]
+                sums = [[Variable(splat(0.0)) for _ in row] for row in places]
+                pairs = list(zip(chain(*places), chain(*sums), strict=True))
+                if resume is not None:
+                    with when(resume):
+                        for place, total in pairs:
+                            total.value = load(place)
                 accumulate(sums, vectors)
-                for row, row_sums in enumerate(sums):
-                    for vector, total in zip(vectors, row_sums, strict=True):
-                        store(out + (row * stride + vector * LANES), total.value)
+                for place, total in pairs:
+                    store(place, total.value)
 
 
 class Lookahead:
-    """Fetches `size` bytes that a later tile needs, spread over `ticks` calls of `tick`."""
+    """Fetches `size` bytes that are needed soon, spread over `ticks` calls of `tick`."""
 
-    def __init__(self, pointer: Staged, size: Staged, ticks: Staged, lines: int = 2) -> None:
+    def __init__(self, pointer: Staged, size: Staged, ticks: Staged, lines: int = VECTORS) -> None:
         self.pointer, self.lines = Variable(pointer), lines
         self.pace = (size + (lines * ticks - 1)) // (lines * ticks)
 

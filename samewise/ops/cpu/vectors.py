@@ -90,12 +90,17 @@ def shuffle(a: Staged, b: Staged, lanes: list[int]) -> Staged:
     return Value(code, Vector(a.dtype, len(lanes)))
 
 
-def join(parts: list[Staged]) -> Staged:
-    """A power of two of vectors, end to end. For primitives only."""
+def in_pairs(combine: Callable[[Staged, Staged], Staged], parts: list[Staged]) -> Staged:
+    """Combine a power of two of parts as a balanced tree. For primitives only."""
     if len(parts) == 1:
         return parts[0]
-    a, b = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
-    return shuffle(a, b, list(range(2 * a.kind.lanes)))
+    half = len(parts) // 2
+    return combine(in_pairs(combine, parts[:half]), in_pairs(combine, parts[half:]))
+
+
+def join(parts: list[Staged]) -> Staged:
+    """A power of two of vectors, end to end. For primitives only."""
+    return in_pairs(lambda a, b: shuffle(a, b, list(range(2 * a.kind.lanes))), parts)
 
 
 # Memory
@@ -136,9 +141,9 @@ def store(pointer: Staged, x: Staged, count: Staged = None) -> None:
 
 @primitive
 def prefetch(pointer: Staged) -> None:
-    """Start to fetch a line into the second-level cache. Any address is safe."""
+    """Start to fetch a line into the cache. Any address is safe."""
     address = bitcast(pointer, types.uint8).code
-    call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(2), _INT32(1))
+    call("llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
 
 @primitive
