@@ -147,14 +147,15 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
         prepare = plain_format(layout.inputs).prepare
 
     @primitive
-    def multiply(rows, operands, stride, panel, depth, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
+    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
         def accumulate(totals: Sums, vectors: range) -> None:
             starts = [operands + row * stride for row in range(len(totals))]
-            lookahead = Lookahead(ahead, ahead_bytes, depth // layout.step + 1, layout.bits // 4)
-            tick = lookahead.tick if vectors.start == 0 and len(totals) > 2 else lambda: None
-            _accumulate(layout, totals, vectors, starts, panel, depth, tick)
+            steps = (channels[1] - channels[0] + (layout.step - 1)) // layout.step
+            lookahead = Lookahead(ahead, ahead_bytes, steps, layout.step_bytes // 64)
+            tick = lookahead.tick if vectors.start == 0 else lambda: None
+            _accumulate(layout, totals, vectors, starts, panel, depth, channels, tick)
 
-        emit_tile(rows, out, PANEL, accumulate)
+        emit_tile(rows, out, PANEL, accumulate, resume=channels[0] > 0)
 
     @primitive
     def decode(panel: Staged, column: Staged, channel: Staged) -> Staged:
@@ -172,7 +173,7 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
             out[channel] = decode(panel, column, channel)
         rounding.rotate(out, depth, max_rotation, out)
 
-    return Format(prepare, multiply, unpack)
+    return Format(prepare, multiply, unpack, layout.block)
 
 
 def _accumulate(
@@ -182,13 +183,14 @@ def _accumulate(
     operands: list[Staged],
     panel: Staged,
     depth: Staged,
+    channels: tuple[Staged, Staged],
     tick: Callable[[], None],
 ) -> None:
     tails = [rounding.integer_row_tail(operand, depth) for operand in operands]
     gains = [layout.gain(vector) for vector in vectors]
-    all_steps = (depth + (layout.step - 1)) // layout.step
+    first_step, all_steps = ((at + (layout.step - 1)) // layout.step for at in channels)
     block_steps = layout.block // layout.step or all_steps
-    for block in loop(0, (all_steps + (block_steps - 1)) // block_steps):
+    for block in loop(first_step // block_steps, (all_steps + (block_steps - 1)) // block_steps):
         scales, codes = layout.locate(panel, block)
         firsts = [splat(0.0) if layout.inputs else splat(at[block], int32) for _, at in tails]
         sums = [[Variable(first * gain) for gain in gains] for first in firsts]
@@ -204,7 +206,7 @@ def _accumulate(
     if layout.inputs is None:
         for row, (input_scale, _) in zip(totals, tails, strict=True):
             for total in row:
-                total.value *= input_scale[0]
+                total.value *= select(channels[1] == depth, input_scale[0], 1.0)
 
 
 def _step(
