@@ -39,6 +39,19 @@ SHAPES = {
         norm_topk_prob=True,
         **TIED,
     ),
+    # The same, with one MLP as wide as the 8 chosen experts together.
+    "experts-3b-dense": config("Qwen3", "qwen3", 49152, 1536, 4096, 32, 24, 8, 64, **TIED),
+    # Mamba-2 in nine layers of ten, as in Granite 4.0 H.
+    "mamba-1b": config(
+        *("GraniteMoeHybrid", "granitemoehybrid", 100352, 1536, 4096, 30, 12, 4, 128),
+        layer_types=(["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 3,
+        num_local_experts=0,
+        shared_intermediate_size=4096,
+        mamba_n_heads=48,
+        mamba_d_head=64,
+        mamba_d_state=128,
+        **TIED,
+    ),
     "qwen3-30b-a3b": config(
         *("Qwen3Moe", "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128),
         num_experts=128,

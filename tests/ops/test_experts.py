@@ -13,11 +13,14 @@ from samewise.ops.weights import Weight
 from tests.ops.oracle import random
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 5, 3, 70, 38
+BLOCKED_SIZES = 96, 32  # hidden size and width in whole blocks of a low-precision scheme
 SILU = Activation("silu", gated=True)
 
 
 class Layer:
     def __init__(self, ops, activation=SILU, affine=False, scheme=None, unread=None):
+        hidden, width = (HIDDEN, WIDTH) if scheme is None else BLOCKED_SIZES
+
         def pack(columns, depth, **activation):
             values = random(EXPERTS, columns, depth) * depth**-0.5
             if unread is not None:
@@ -27,8 +30,8 @@ class Layer:
             return ops.pack(weight, bias, scale, **activation)
 
         self.ops = ops
-        self.up = pack(WIDTH * (1 + activation.gated), HIDDEN, activation=activation)
-        self.down = pack(HIDDEN, WIDTH)
+        self.up = pack(width * (1 + activation.gated), hidden, activation=activation)
+        self.down = pack(hidden, width)
 
     def __call__(self, x, chosen, weights, residual=None, live=None):
         device, live = self.ops.settings.device, live or len(x)
@@ -42,10 +45,10 @@ class Layer:
         return program.run()[:live].cpu().clone()
 
 
-def inputs(rows):
+def inputs(rows, hidden=HIDDEN):
     """Expert 0 is popular, and no row chooses the last."""
     ranking = random(rows, EXPERTS - 1) + torch.eye(EXPERTS - 1)[0] * 3
-    return random(rows, HIDDEN), ranking.topk(TOP_K).indices.int(), random(rows, TOP_K)
+    return random(rows, hidden), ranking.topk(TOP_K).indices.int(), random(rows, TOP_K)
 
 
 def reference_for(backend):
@@ -74,7 +77,7 @@ def test_equals_the_reference(backend, activation, affine):
 @pytest.mark.parametrize("scheme", [None, "int4", "mxfp4"])
 def test_a_row_has_the_same_bits_however_many_rows_share_its_experts(backend, scheme):
     layer = Layer(backend, scheme=scheme)
-    arguments = inputs(150)  # more than one block of rows for expert 0
+    arguments = inputs(150, BLOCKED_SIZES[0] if scheme else HIDDEN)  # several blocks for expert 0
     together = layer(*arguments)
     expected = Layer(reference_for(backend), scheme=scheme)(*arguments)
     assert (together - expected).norm() < (1e-2 if scheme else 1e-5) * expected.norm()
