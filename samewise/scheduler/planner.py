@@ -9,7 +9,7 @@ from samewise.scheduler.request import Request
 from samewise.scheduler.speculation import Speculation
 from samewise.scheduler.step import Step
 
-STEP_SECONDS = 0.2  # prompts are cut into steps this long while other requests are streaming
+STEP_SECONDS = 0.15  # prompts are cut into steps this long while other requests are streaming
 MIN_PROMPT_ROWS = 32  # but into no fewer rows, below which a step costs much the same
 MIN_SHARED = 8  # tokens in common with a running prompt that are worth waiting a step for
 

@@ -133,6 +133,14 @@ def test_no_buffer_keeps_only_the_state_that_a_request_ends_with():
     assert cached(simulation, prompt) == 0
 
 
+def test_a_snapshot_is_not_overwritten_in_the_step_that_resumes_from_it():
+    simulation, prompt = Simulation(replace(HYBRID, state_slots=2)), text(30, 1)
+    cached(simulation, prompt)
+    resumed, _ = simulation.run(job(prompt), job([7, 7, 7]))
+    assert resumed.finish.cached_tokens == 29
+    assert [len(plan.segments) for plan in simulation.runner.plans[2:4]] == [1, 2]
+
+
 def test_one_state_slot_is_enough_to_serve_and_to_go_on():
     simulation, prompt = Simulation(replace(HYBRID, state_slots=1)), text(300, 1)
     [answer] = simulation.run(job(prompt, max_new_tokens=100))
