@@ -12,7 +12,6 @@ from samewise.args import ServerArgs, resolve
 from samewise.contracts.errors import ConfigError, EngineDeadError, OverloadedError, RequestError
 from samewise.contracts.messages import (
     Abort,
-    Command,
     Event,
     Failed,
     FlushCache,
@@ -23,6 +22,7 @@ from samewise.contracts.messages import (
     Stats,
     StepOutput,
 )
+from samewise.engine import limits
 from samewise.engine.fingerprint import fingerprint
 from samewise.engine.generation import Generation
 from samewise.engine.intake import Intake
@@ -81,7 +81,8 @@ class Frontend:
             self._scheduler.close(gracefully=False)
             raise
         self.scheduler_pid = self._scheduler.pid
-        self.capacity: int | None = None  # open generations, beyond which requests are refused
+        # A server sets this limit on open generations. Without it, callers are trusted.
+        self.capacity: int | None = None
         self.first_token_times = Latencies()
         self.inter_token_times = Latencies()
         self.ended = asyncio.Event()
@@ -114,8 +115,11 @@ class Frontend:
         iterator aborts whatever has not finished.
         """
         self.check_room(len(generations))
+        commands = [generation.command for generation in generations]
+        if self.capacity is not None:
+            limits.check_totals(commands, self._room)
         request, now = _Request(name, streamed), time.monotonic()
-        self._scheduler.send([generation.command for generation in generations])
+        self._scheduler.send(commands)
         for index, generation in enumerate(generations):
             self._open[generation.command.id] = _Open(generation, request, index, now)
         unfinished = len(generations)
@@ -163,8 +167,7 @@ class Frontend:
 
     def _abort(self, ids: list[int]) -> None:
         if ids:
-            commands: list[Command] = [Abort(id) for id in ids]
-            self._scheduler.send(commands)
+            self._scheduler.send([Abort(id) for id in ids])
 
     def _handle(self, event: Event) -> None:
         match event:

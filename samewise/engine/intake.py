@@ -148,8 +148,8 @@ class Intake:
             settings |= {"temperature": 0.0, "top_p": 1.0}
         if not 0 < settings["top_k"] < self.vocab_size:
             settings["top_k"] = 0
-        if assembled_grammar is None and (lark := grammar.constraint(params)):
-            assembled_grammar = grammar.assemble(lark)
+        if assembled_grammar is None and params.constraint:
+            assembled_grammar = grammar.assemble(params.constraint)
         seed, block = params.sampling_seed, params.speculative_num_draft_tokens
         eos_ids = frozenset() if params.ignore_eos else self.eos_ids
         return settings | {

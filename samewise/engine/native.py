@@ -33,7 +33,7 @@ class Options(Fields):
     stream: bool = False
     return_logprob: bool = False
     top_logprobs_num: TopLogprobs = 0
-    logprob_start_len: int = Field(-1, ge=-1)  # score the prompt from here on
+    logprob_start_len: int = Field(default=-1, ge=-1)  # score the prompt from here on
     rid: Name = Field(default_factory=lambda: uuid.uuid4().hex)
     cache_salt: Name | None = None
     speculative_num_draft_tokens: DraftTokens | None = None
@@ -62,7 +62,9 @@ class Call:
         self._batched = batched
         prompts = list(prompts) if batched else [prompts]
         if not isinstance(params, list):
-            params = [parse(SamplingParams, params or {})] * len(prompts)
+            common = parse(SamplingParams, params or {})
+            _ = common.constraint  # checked once, and a fault in it is the whole call's
+            params = [common] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"{len(params)} sampling_params for {len(prompts)} prompts")
         shared = options.model_dump(
@@ -136,9 +138,9 @@ class Call:
     async def _updates(self) -> AsyncGenerator[tuple[int, Result]]:
         live = [(i, slot) for i, slot in enumerate(self._slots) if isinstance(slot, _Slot)]
         generations = [slot.generation for _, slot in live]
-        for index, error in enumerate(self._slots):
-            if isinstance(error, SamewiseError):
-                yield index, _failure(error)
+        for index, slot in enumerate(self._slots):
+            if isinstance(slot, SamewiseError):
+                yield index, _failure(slot)
         run = self._frontend.run(generations, self._options.rid, self._options.stream)
         async with aclosing(run):
             async for position in run:
@@ -203,7 +205,10 @@ def _closing_info(generation: Generation, finish: Finish) -> dict[str, Any]:
         finish.accepted_histogram,
     )
     accepted = sum(drafts * count for drafts, count in enumerate(histogram))
-    detail = {"stop": {"matched": generation.matched}, "length": {"length": length}}
+    detail: dict[str, Result] = {
+        "stop": {"matched": generation.matched},
+        "length": {"length": length},
+    }
     return {
         "finish_reason": {"type": finish.reason, **detail.get(finish.reason, {})},
         "cached_tokens": finish.cached_tokens,

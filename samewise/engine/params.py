@@ -1,6 +1,7 @@
 """A request's settings, checked the same way on every interface."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -14,7 +15,7 @@ from pydantic import (
 
 from samewise.contracts.errors import RequestError
 from samewise.contracts.plan import MAX_TOP_LOGPROBS
-from samewise.engine import limits
+from samewise.engine import grammar, limits
 
 _Item = TypeVar("_Item")
 # Stops at the first bad item, so that a long list cannot make millions of errors.
@@ -76,6 +77,14 @@ class SamplingParams(Fields):
     speculative_num_draft_tokens: DraftTokens | None = None
     cache_salt: Name | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=1)
+
+    @cached_property
+    def constraint(self) -> str | None:
+        """The constraint on the output, as a checked Lark grammar. This can take seconds."""
+        given = [name for name in grammar.CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"give only one of {' and '.join(given)}", given[1])
+        return grammar.constraint_grammar(given[0], getattr(self, given[0])) if given else None
 
 
 _Model = TypeVar("_Model", bound=BaseModel)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 import zmq
@@ -45,7 +45,7 @@ class SchedulerProcess:
         self._decoder: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def send(self, message: Context | list[Command]) -> None:
+    def send(self, message: Context | Sequence[Command]) -> None:
         self._commands.send(msgspec.msgpack.encode(message))
 
     def listen(self, handle: Callable[[Event], None]) -> None:

@@ -1,11 +1,14 @@
 """Runs the server, from claiming the port to the drain."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from samewise.args import ServerArgs
@@ -15,12 +18,17 @@ from samewise.engine import Frontend
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 120
+_PREPARING_THREADS = 32  # enough that a few slow grammars keep no other request waiting
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so they close first
 
 
 def serve(args: ServerArgs) -> None:
-    # While it serves, uvicorn takes this signal, drains, and then raises it again.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # While it serves, uvicorn takes these signals, drains, and then raises them again.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with contextlib.suppress(ValueError):  # each client is a file, and the usual limit is 1,024
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _claim_port(args.host, args.port) as listener:
         frontend = Frontend(args, own_process=True)
         try:
@@ -59,6 +67,7 @@ async def _serve(frontend: Frontend, listener: socket.socket) -> None:
         listener.listen()
     except OSError as error:  # another server was loading on the same port
         raise _cannot_listen(host, port, error) from None
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS))
     gc.freeze()  # a full collection of what was imported would hold up every stream
 
     def stop(_: object) -> None:

@@ -1,6 +1,7 @@
 """Nothing that a client sends gets a 5xx, or harms another request."""
 
 import json
+import re
 from functools import reduce
 
 import pytest
@@ -14,6 +15,10 @@ from samewise.engine import limits
 JSON = {"Content-Type": "application/json"}
 HELLO = [{"role": "user", "content": "Hello"}]
 DEEP = reduce(lambda inner, _: {"items": inner}, range(limits.SCHEMA_DEPTH), {})
+# Enough to overflow llguidance's stack.
+CHAIN = {"$ref": "#/0", "3000": {}} | {
+    str(i): {"items": {"$ref": f"#/{i + 1}"}} for i in range(3000)
+}
 BAD_ANYWHERE = [
     ({"logit_bias": {"60000": 1}}, "logit_bias"),
     ({"logit_bias": {"-1": 1}}, "logit_bias"),
@@ -33,6 +38,8 @@ BAD_ANYWHERE = [
     ({"json_schema": {"type": "string", "pattern": "("}}, "unclosed group"),
     ({"json_schema": DEEP}, f"{limits.SCHEMA_DEPTH} levels"),
     ({"json_schema": {"title": "a" * limits.GRAMMAR_LENGTH}}, "longer than"),
+    ({"json_schema": CHAIN}, "nest too deeply"),
+    ({"json_schema": {"title": "a" * 4000, "type": "banana"}}, "banana"),
     ({"json_schema": "{"}, "json_schema"),
     ({"regex": "("}, "regex"),
     ({"ebnf": "no grammar"}, "ebnf"),
@@ -53,6 +60,8 @@ BAD_COMPLETIONS = [
     ({"prompt": [5] * 255, "max_tokens": 2}, "255 tokens.*2 more.*256 tokens"),
     ({"prompt": "word " * 10**6}, "5000000 characters.*256 tokens"),
     ({"prompt": ["a"] * 17, "n": 128}, "prompts times n"),
+    ({"prompt": ["a"] * 16, "n": 128, "logprobs": 64, "ignore_eos": True}, "logprobs; the limit"),
+    ({"prompt": ["a"] * 16, "n": 128, "regex": "a" * 40000}, "grammar length times"),
     ({"logprobs": 60000}, "logprobs"),
     ({"suffix": "end"}, "suffix is not supported"),
 ]
@@ -73,8 +82,7 @@ def refusal(server, path, body, pattern):
     assert response.status_code == 400, (body, response.text)
     error = response.json()["error"]
     assert error["type"] == "invalid_request_error"
-    with pytest.raises(ValueError, match=pattern):
-        raise ValueError(error["message"])
+    assert re.search(pattern, error["message"])
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -191,6 +191,7 @@ def test_bias_penalties_and_end_of_sequence_settings_arrive(server, tokenizer):
         ({"regex": r"\d{2}/[a-c]\n"}, r"[0-9]{2}/[a-c]\n"),
         ({"choice": ['say "yes"', "no\\"]}, r'say "yes"|no\\'),
         ({"ebnf": 'root ::= "<" [0-9] ">"'}, "<[0-9]>"),
+        ({"choice": [f"word {number}" for number in range(500)]}, r"word \d+"),
         ({"grammar": 'start: "a" | "b" start'}, "b*a"),
         ({"json_schema": json.dumps({"enum": [[1, 2]]})}, r"\[1, 2]"),
     ],

@@ -4,7 +4,6 @@ import hashlib
 import json
 
 from samewise.contracts.errors import RequestError
-from samewise.engine import grammar
 from samewise.engine.frontend import Frontend
 from samewise.engine.generation import Delta
 from samewise.engine.openai.exchange import Exchange, Json
@@ -34,16 +33,16 @@ class ChatExchange(Exchange):
         tools = (
             [tool.model_dump(exclude_none=True) for tool in request.tools] if functions else None
         )
-        prompt = request.render(tokenizer, tools, args.tool_call_parser)
+        tool_format = args.tool_call_parser or "none"
+        prompt = request.render(tokenizer, tools, tool_format)
 
-        reasoning = REASONING_FORMATS.get(args.reasoning_parser)
+        reasoning = REASONING_FORMATS.get(args.reasoning_parser or "none")
         stage = reasoning.stage_after(prompt) if reasoning else "answer"
         forced = request.tool_choice not in ("none", "auto")
-        answer = grammar.constraint(request)
         constrained = None
-        if answer or forced:
+        if request.constraint or forced:
             constrained = reply_grammar(
-                answer=None if forced else answer,
+                answer=None if forced else request.constraint,
                 schemas={function.name: function.parameters for function in functions},
                 parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
                 reasoning=reasoning,
@@ -53,7 +52,7 @@ class ChatExchange(Exchange):
         calls = None
         if functions:
             native = tokenizer.template_mentions("tools") and not constrained
-            calls = _tool_format(args.tool_call_parser) if native else PLAIN_CALLS
+            calls = _tool_format(tool_format) if native else PLAIN_CALLS
 
         self._parsers = [ReplyParser(reasoning, stage, calls, tools) for _ in range(request.n)]
         generations = intake.prepare(

@@ -18,7 +18,7 @@ class CompletionExchange(Exchange):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, frontend: Frontend, request: CompletionRequest) -> None:
-        given = request.prompt
+        given: Any = request.prompt
         single = isinstance(given, str) or not given or isinstance(given[0], int)
         self._prompts: Sequence[Any] = [given] if single else given
         if len(self._prompts) * request.n > limits.SEQUENCES:

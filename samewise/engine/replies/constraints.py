@@ -50,4 +50,4 @@ def reply_grammar(
         if stage == "start":
             lead = f"({markup(reasoning.open)} {lead})?"
         lead += " " + markup(reasoning.before_answer)
-    return assemble("\n".join([f"start: {lead} ({' | '.join(bodies)})", *rules]), parts)
+    return assemble("\n".join([f"start: {lead} ({' | '.join(bodies)})", *rules]), *parts.items())
