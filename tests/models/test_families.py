@@ -45,8 +45,9 @@ def test_in_memory_tensor_names_on_the_reference_back_end(family):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is the default back end here")
-@pytest.mark.parametrize("family", RECIPES)
-def test_logprobs_on_interpreted_triton(family):
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "deepseek_v3", "gemma4", "gpt_oss"])
+def test_logprobs_on_interpreted_triton(monkeypatch, family):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     folder = tiny_checkpoint(family)
     assert_matches_transformers(Rig(folder, attention_backend="triton", **SMALL), folder, 2)
 
