@@ -81,8 +81,8 @@ def measure(engine, shape, limit):
         f" of {limit.read_bytes_per_s / 1e9:.0f} GB/s;"
         f" {16 / (long[-1] - long[0]):.1f} tokens/s after {PROMPT_TOKENS} tokens\n"
         f"  prefill of {PROMPT_TOKENS}: {prefill:.0f} tokens/s,"
-        f" {speed.prefill_flops / 1e9:.0f} GFLOP/s, {speed.prefill_flops / limit.bfloat16_flops:.0%}"
-        " of the peak",
+        f" {speed.prefill_flops / 1e9:.0f} GFLOP/s,"
+        f" {speed.prefill_flops / limit.bfloat16_flops:.0%} of the peak",
         flush=True,
     )
     return speed

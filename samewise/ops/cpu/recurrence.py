@@ -16,7 +16,7 @@ from torch import Tensor
 
 from samewise.contracts.cache import NULL_SLOT
 from samewise.ops.batch import StateSpans
-from samewise.ops.cpu.arguments import Bytes, Floats, Rows, row
+from samewise.ops.cpu.arguments import Bytes, Floats, Rows, present, row
 from samewise.ops.cpu.compiler import Kernel, helper
 from samewise.ops.cpu.functions import exp, sigmoid
 from samewise.ops.cpu.launcher import Launcher
@@ -37,6 +37,7 @@ from samewise.ops.cpu.vectors import (
 from samewise.ops.specs import Decay
 
 _TILE_BYTES = 32 << 10
+_ROWS_AHEAD = 4
 
 
 class _Scan(NamedTuple):
@@ -87,6 +88,20 @@ def _step(a: _Scan, index: int, head: int) -> float:
     x = row(a.dt, index)[head] + a.bias[head]
     softplus = x if x > 20 else math.log1p(exp(x))
     return min(max(softplus, a.least_step), a.greatest_step)
+
+
+@helper
+def _fetch_row(a: _Scan, index: int, head: int, keys: int, values: int, width: int) -> None:
+    """Rows lie too far apart for the hardware to see them coming."""
+    prefetch(row(a.dt, index) + head)
+    if present(a.beta):
+        prefetch(row(a.beta, index) + head)
+    for at in range(keys, keys + a.key_size, LANES):
+        prefetch(row(a.query, index) + at)
+        prefetch(row(a.key, index) + at)
+    for at in range(values, values + width, LANES):
+        prefetch(row(a.value, index) + at)
+        prefetch(row(a.out, index) + at)
 
 
 @helper
@@ -172,12 +187,7 @@ def _scan_kernel(delta: bool, vectors: int) -> Kernel:
         held = recall(state, row(a.key, start) + keys, shape)
         for index in range(start, end):
             query, key = row(a.query, index) + keys, row(a.key, index) + keys
-            for at in range(0, size, LANES):
-                prefetch(row(a.query, index + 2) + (keys + at))
-                prefetch(row(a.key, index + 3) + (keys + at))
-            for at in range(0, width, LANES):
-                prefetch(row(a.value, index + 2) + (values + at))
-                prefetch(row(a.out, index + 2) + (values + at))
+            _fetch_row(a, index + _ROWS_AHEAD, head, keys, values, width)
             step = _step(a, index, head)
             kept = exp(a.rate[head] * step)
             if delta:
