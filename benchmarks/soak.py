@@ -38,7 +38,7 @@ def make_requests(count: int, chance: random.Random) -> list[dict]:
 
     preambles = ["", *(words(80) for _ in range(3))]
     return [
-        {"prompt": f"{chance.choice(preambles)} {words(24)}", "max_tokens": chance.randint(1, 48)}
+        {"prompt": f"{chance.choice(preambles)} {words(24)}", "max_tokens": chance.randint(1, 128)}
         | {"seed": seed, "logprobs": 1, **chance.choice(EXTRAS)}
         for seed in range(count)
     ]

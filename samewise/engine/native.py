@@ -30,6 +30,12 @@ Result = dict[str, Any]
 class Options(Fields):
     """What applies to every prompt of a call."""
 
+    IGNORED = frozenset({"model", "priority", "log_metrics", "no_logs", "return_text_in_logprobs"})
+    # SGLang's gateway adds these to every request.
+    NEUTRAL = dict.fromkeys(
+        ("return_hidden_states", "background", "return_bytes", "return_entropy"), False
+    )
+
     stream: bool = False
     return_logprob: bool = False
     top_logprobs_num: TopLogprobs = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -38,15 +38,26 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    IGNORED: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change an answer
+    NEUTRAL: ClassVar[dict[str, Any]] = {}  # unimplemented ones, with the value that asks nothing
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
-        return data
+    def _drop_unset(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: value
+            for name, value in data.items()
+            if value is not None
+            and name not in cls.IGNORED
+            and not (name in cls.NEUTRAL and value == cls.NEUTRAL[name])
+        }
 
 
 class SamplingParams(Fields):
+    IGNORED = frozenset({"spaces_between_special_tokens"})
+
     max_new_tokens: Count | None = None
     min_new_tokens: Count = 0
     n: int = Field(1, ge=1, le=limits.CHOICES)

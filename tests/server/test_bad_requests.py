@@ -113,6 +113,16 @@ def test_what_just_fits_is_answered_and_trimming_is_on_request(server):
     assert server.post("/v1/chat/completions", messages=lone_turn, max_tokens=1)["choices"]
 
 
+def test_an_unimplemented_field_passes_only_if_it_asks_for_nothing(server):
+    bodies = {
+        "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 1}, "no_logs": True},
+        "/v1/completions": {"prompt": "Hi", "max_tokens": 1, "user": "ada", "unheard_of": None},
+    }
+    for path, body in bodies.items():
+        server.post(path, **body, return_hidden_states=False)
+        refusal(server, path, body | {"return_hidden_states": True}, "return_hidden_states")
+
+
 @pytest.mark.parametrize(
     ("status", "content", "headers"),
     [

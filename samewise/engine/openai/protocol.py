@@ -1,6 +1,6 @@
 """OpenAI's request bodies. They take every native sampling parameter as well."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -17,21 +17,6 @@ from samewise.engine.params import (
     TokenIds,
     TopLogprobs,
 )
-
-# Fields that cannot change an answer.
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prediction",
-    "priority",
-}
-# Fields that are not implemented, with the value that asks for nothing.
-_NEUTRAL = {"best_of": 1, "suffix": "", "use_beam_search": False, "modalities": ["text"]}
 
 
 class StreamOptions(Fields):
@@ -53,6 +38,21 @@ class ResponseFormat(Fields):
 
 
 class OpenAIRequest(SamplingParams):
+    IGNORED = SamplingParams.IGNORED | {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention", "priority"),
+    }
+    NEUTRAL: ClassVar = {
+        "best_of": 1,
+        "suffix": "",
+        "use_beam_search": False,
+        "modalities": ["text"],
+        # SGLang's gateway adds these to every request.
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "return_hidden_states": False,
+    }
+
     model: str = ""  # a server has one model, so any name means that one
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -62,15 +62,6 @@ class OpenAIRequest(SamplingParams):
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
     rid: Name | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_harmless(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        neutral = {name for name in _NEUTRAL.keys() & data.keys() if data[name] == _NEUTRAL[name]}
-        dropped = _IGNORED | neutral
-        return {name: value for name, value in data.items() if name not in dropped}
 
     @model_validator(mode="after")
     def _use_native_names(self) -> Self:
