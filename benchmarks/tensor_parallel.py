@@ -53,7 +53,9 @@ def measure(ranks):
 if __name__ == "__main__":
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         one, two = pool.map(measure, (1, 2))
-    print(f"Memory that loading takes on rank 0: {two['loaded'] / one['loaded']:.0%} of one process's")
+    print(
+        f"Memory that loading takes on rank 0: {two['loaded'] / one['loaded']:.0%} of one process's"
+    )
     for name in STEPS:
         (alone, _), (shared, talking) = one[name], two[name]
         print(

@@ -37,7 +37,9 @@ from samewise.cli.options import server_options
     type=click.IntRange(2),
     help="The length of a response. [default: 256 on a CPU, 1024 on a GPU]",
 )
-@server_options(without=("Serving", "Speculative decoding", "Tensor parallelism"))
+@server_options(
+    without=("Serving", "Prompts and answers", "Speculative decoding", "Tensor parallelism")
+)
 def command(args: ServerArgs, prompts: Path, output: Path, minutes: float, **recipe: int) -> None:
     """Train a DFlash draft for a model, on the model's own responses."""
     from samewise.training.job import train_draft

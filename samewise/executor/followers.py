@@ -28,7 +28,7 @@ class Followers:
             rank: subprocess.Popen(
                 [sys.executable, "-m", "samewise.executor.follow", str(self.folder), str(rank)],
                 stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
-                start_new_session=True,
+                process_group=0,  # Ctrl-C is for the front, which ends the others in order
             )
             for rank in range(max(1, args.node_rank * each), (args.node_rank + 1) * each)
         }
