@@ -80,10 +80,15 @@ class Executor:
 
     def _memory_budget(self, context: Context) -> int:
         """What `--mem-fraction-static` leaves for the pools, now that the weights are loaded."""
-        fraction = context.args.mem_fraction_static
+        args, fraction = context.args, context.args.mem_fraction_static
         if self._ops.settings.device.type == "cpu":
-            share = context.platform.memory // (context.args.tp_size // context.args.nnodes)
-            return int(fraction * share) - psutil.Process().memory_info().rss
+            share = context.platform.memory // (args.tp_size // args.nnodes)
+            budget = int(fraction * share) - psutil.Process().memory_info().rss
+            sized = args.max_total_tokens or args.max_mamba_cache_size
+            if sized or context.sources["mem_fraction_static"] == "user":
+                return budget
+            # A prefix cache fills whatever it is given, and other programs need the host too.
+            return min(budget, share // 4)
         # Graphs of several buckets share one pool, which fragments, hence twice the largest.
         working = 2 * self._largest_step_bytes(context) + 2 * MAX_ROWS * self._model.vocab_size * 4
         torch.cuda.empty_cache()
