@@ -11,6 +11,7 @@ from samewise.cli.output import json_option, print_table, save_json
 
 _UNUSED = (
     "Serving",
+    "Prompts and answers",
     "Memory and scheduling",
     "Hybrid models",
     "Speculative decoding",

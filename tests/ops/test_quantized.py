@@ -91,7 +91,7 @@ def test_weights_stay_compressed(backend, scheme):
     parts = (
         [matrix.panels] if backend.name == "cpu" else [matrix.weight.values, matrix.weight.scales]
     )
-    assert sum(part.nbytes for part in parts) == 128 * scheme.row_bytes(576)
+    assert 0 <= sum(part.nbytes for part in parts) / 128 - scheme.row_bytes(576) <= 4
 
 
 def test_extreme_integer_codes_do_not_saturate(backend):

@@ -7,14 +7,18 @@ from numba.types import int8, int16, int32, uint16
 from samewise.ops.cpu.staging import Staged, Value, Vector, call, lane_list, llvm_type
 from samewise.ops.cpu.vectors import FEATURES, LANES, bitcast, convert, shuffle
 
-# VNNI multiplies unsigned bytes by signed ones, so there weights are stored with an offset.
 HAS_VNNI = bool(FEATURES & {"avx512vnni", "avxvnni"})
+
+
+def input_offset(nibbles: bool) -> int:
+    """What `dot_bytes` needs added to the inputs: x86 multiplies unsigned bytes by signed ones."""
+    return 128 if HAS_VNNI or (nibbles and "avx2" in FEATURES) else 0
 
 
 def dot_bytes(sums: Staged, inputs: Staged, weights: Staged, nibbles: bool) -> Staged:
     """Add to each int32 lane the four products of the bytes in that lane of the other two.
 
-    Inputs are within ±127. Weights are unsigned if `HAS_VNNI`, and 0 to 15 if `nibbles`.
+    Inputs are within 127 of `input_offset`. Weights are signed, and -8 to 7 if `nibbles`.
     """
     operands = sums, bitcast(inputs, int32), bitcast(weights, int32)
     if "avx512vnni" in FEATURES:
@@ -49,12 +53,12 @@ def _intrinsic(name: str, returns: Vector, *operands: Staged) -> Staged:
 
 def _vnni(sums: Staged, inputs: Staged, weights: Staged) -> Staged:
     name = f"x86.avx512.vpdpbusd.{32 * sums.kind.lanes}"
-    return _intrinsic(name, sums.kind, sums, weights, inputs)
+    return _intrinsic(name, sums.kind, sums, inputs, weights)
 
 
 def _avx2_nibbles(sums: Staged, inputs: Staged, weights: Staged) -> Staged:
     words = Vector(int16, 16)
-    pairs = _intrinsic("x86.avx2.pmadd.ub.sw", words, bitcast(weights, int8), bitcast(inputs, int8))
+    pairs = _intrinsic("x86.avx2.pmadd.ub.sw", words, bitcast(inputs, int8), bitcast(weights, int8))
     return sums + _intrinsic("x86.avx2.pmadd.wd", sums.kind, pairs, pairs * 0 + 1)
 
 
@@ -64,7 +68,7 @@ def _avx2_bytes(sums: Staged, inputs: Staged, weights: Staged) -> Staged:
     inputs, weights = (
         _intrinsic("x86.avx2.psign.b", signs.kind, x, signs) for x in (bitcast(inputs, int8), signs)
     )
-    return _avx2_nibbles(sums, inputs, weights)
+    return _avx2_nibbles(sums, weights, inputs)
 
 
 def _neon(sums: Staged, inputs: Staged, weights: Staged) -> Staged:

@@ -23,7 +23,6 @@ from samewise.ops.cpu.vectors import (
     shuffle,
     splat,
     store,
-    sum_lanes,
 )
 from samewise.ops.encoding import SMALLEST_PEAK
 
@@ -69,37 +68,31 @@ def _peak(x: Floats, count: int) -> float:
     return bitcast(max_lanes(peaks), float32)
 
 
-def integer_row_bytes(depth: int, blocks: int) -> int:
-    return round_up(round_up(depth, LANES) + 4 + 4 * blocks, LINE)
+def int8_row_bytes(depth: int) -> int:
+    return round_up(round_up(depth, LANES) + 4, LINE)
 
 
 @primitive
-def integer_row_tail(operand: Staged, depth: Staged) -> tuple[Staged, Staged]:
-    """A row's int8 codes are followed by its scale, and by where each block's sum must start."""
-    end = operand + ((depth + (LANES - 1)) & -LANES)
-    return bitcast(end, float32), bitcast(end, int32) + 1
+def input_scale(operand: Staged, depth: Staged) -> Staged:
+    """Where a row's int8 codes are followed by its scale."""
+    return bitcast(operand + ((depth + (LANES - 1)) & -LANES), float32)
 
 
-def to_int8(max_rotation: int, block: int, offset: int) -> Callable[..., None]:
-    """For weights that are stored plus `offset`, with a scale for each `block` channels."""
+def to_int8(max_rotation: int, offset: int) -> Callable[..., None]:
+    """The codes are stored plus `offset`."""
+    rounder = _ROUNDER + offset
 
     @helper
     def prepare(x: Floats, depth: int, operand: Bytes) -> None:
-        scale, starts = integer_row_tail(operand, depth)
         if max_rotation > 1:
-            spare = bitcast(operand + (2 * depth + 2 * LINE & -LINE), float32)  # past this row
+            spare = bitcast(operand + ((depth + 2 * LINE) & -LINE), float32)  # past this row
             rotate(x, depth, max_rotation, spare)
             x = spare
         peak = _peak(x, depth)
-        scale[0], inverse = peak / float32(127), float32(127) / peak
-        run = block or depth
-        for index in range(depth // run):
-            total = splat(0, int32)
-            for at in range(index * run, (index + 1) * run, LANES):
-                rounded = bitcast(load(x + at, depth - at) * inverse + _ROUNDER, int32)
-                store(operand + at, convert(rounded, int8))
-                total += rounded - bitcast(splat(_ROUNDER), int32)
-            starts[index] = sum_lanes(total) * -offset
+        input_scale(operand, depth)[0], inverse = peak / float32(127), float32(127) / peak
+        for at in range(0, depth, LANES):
+            rounded = load(x + at, depth - at) * inverse + rounder
+            store(operand + at, convert(bitcast(rounded, int32), int8))
 
     return prepare
 

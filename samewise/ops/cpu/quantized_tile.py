@@ -1,0 +1,215 @@
+"""Low-precision weights in the register tile. They are unpacked in registers only.
+
+A panel is a run of blocks: the columns' scales, then their codes, a few channels of every column
+for each step. With four bits, the panel's second half of columns takes the bytes' high nibbles.
+"""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from numba.types import float32, int8, int32, uint8, uint16, uint32
+
+from samewise.ops.cpu.dots import dot_bytes, input_offset, look_up_words
+from samewise.ops.cpu.functions import from_e4m3
+from samewise.ops.cpu.rounding import input_scale
+from samewise.ops.cpu.staging import Staged, Variable, builder, loop, when
+from samewise.ops.cpu.tile import PANEL, Element, Sums, add_products
+from samewise.ops.cpu.vectors import (
+    LANES,
+    SUM_VECTORS,
+    bitcast,
+    convert,
+    dot_bfloat16,
+    fma,
+    from_bfloat16,
+    from_float16,
+    load,
+    minimum,
+    select,
+    splat,
+    store,
+)
+from samewise.ops.encoding import NIBBLE_VALUES
+
+
+class Layout(NamedTuple):
+    """What a kernel is compiled for."""
+
+    codes: str
+    bits: int
+    block: int
+    partial: bool  # the last block may be short
+    scale_bytes: int
+    inputs: Element | None  # None: int8
+
+    @property
+    def step(self) -> int:
+        """The channels that one instruction multiplies in each lane."""
+        return 2 if self.inputs else 4
+
+    @property
+    def step_bytes(self) -> int:
+        return PANEL * self.step * self.bits // 8
+
+    @property
+    def offset(self) -> int:
+        """What is added to the inputs. The panel then opens with each column's float32 surplus."""
+        return 0 if self.inputs else input_offset(self.bits == 4)
+
+    @property
+    def opening_bytes(self) -> int:
+        return 4 * PANEL if self.offset else 0
+
+    def locate(self, panel: Staged, block: Staged) -> tuple[Staged, Staged]:
+        """A block's scales and codes."""
+        header = PANEL * self.scale_bytes
+        size = header + self.block // self.step * self.step_bytes
+        scales = panel + (self.opening_bytes + block * size)
+        return scales, scales + header
+
+    def decode(self, panel: Staged, column: Staged, channel: Staged) -> Staged:
+        """One weight."""
+        block = channel // self.block if self.block else 0
+        scales, codes = self.locate(panel, block)
+        columns, channel = PANEL * self.bits // 8, channel - block * self.block
+        place = (channel // self.step * columns + (column & columns - 1)) * self.step
+        byte = convert(codes[place + (channel & self.step - 1)], uint32) >> column // columns * 4
+        scale = _load_scales(self, scales, column & -LANES)[column & LANES - 1]
+        return _to_floats(self, splat(byte, uint32))[0] * scale
+
+
+class Tile(NamedTuple):
+    """Emits the products of some rows with some of a panel's vectors of columns."""
+
+    layout: Layout
+    panel: Staged
+    depth: Staged
+    vectors: range
+    operands: list[Staged]
+    tick: Callable[[], None]
+
+    def accumulate(
+        self, totals: Sums, first: Staged, end: Staged, is_last: Staged, out: Staged
+    ) -> None:
+        """Add steps `first` to `end`. `out` is where the totals belong in memory."""
+        if self.layout.block:
+            self._sum_blocks(totals, first, end, out)
+        else:
+            self._sum_row(totals, first, end, is_last)
+        if self.layout.inputs is None:
+            with when(is_last):
+                for row, operand in zip(totals, self.operands, strict=True):
+                    for total, vector in zip(row, self.vectors, strict=True):
+                        if self.layout.offset:
+                            total.value -= load(bitcast(self.panel, float32) + vector * LANES)
+                        total.value *= input_scale(operand, self.depth)[0]
+
+    def _sum_row(self, totals: Sums, first: Staged, end: Staged, is_last: Staged) -> None:
+        """Under one scale. Until the last step, `totals` hold the bits of the unscaled sums."""
+        dtype = float32 if self.layout.inputs else int32
+        sums = [[Variable(bitcast(total.value, dtype)) for total in row] for row in totals]
+        scales, codes = self.layout.locate(self.panel, 0)
+        for step in loop(first, end):
+            self._step(sums, step, codes + step * self.layout.step_bytes)
+        for total, part in zip(chain(*totals), chain(*sums), strict=True):
+            total.value = bitcast(part.value, float32)
+        with when(is_last):
+            self._scale(totals, sums, scales, lambda part, scale, _: part * scale)
+
+    def _sum_blocks(self, results: Sums, first: Staged, end: Staged, out: Staged) -> None:
+        layout, totals = self.layout, results
+        if 2 * len(results) * len(self.vectors) > SUM_VECTORS:
+            totals = [
+                [
+                    _InMemory(out + (index * PANEL + vector * LANES), result.value)
+                    for vector, result in zip(self.vectors, row, strict=True)
+                ]
+                for index, row in enumerate(results)
+            ]
+        size, zero = layout.block // layout.step, splat(0, float32 if layout.inputs else int32)
+        for block in loop(first // size, (end + (size - 1)) // size):
+            scales, codes = layout.locate(self.panel, block)
+            sums = [[Variable(zero) for _ in row] for row in totals]
+            for step in loop(0, minimum(end - block * size, size) if layout.partial else size):
+                self._step(sums, block * size + step, codes + step * layout.step_bytes)
+            builder().fence("acquire", "singlethread")  # keeps `_InMemory` out of registers
+            self._scale(totals, sums, scales, fma)
+        for result, total in zip(chain(*results), chain(*totals), strict=True):
+            result.value = total.value
+
+    def _scale(self, totals: Sums, sums: Sums, scales: Staged, combine: Callable) -> None:
+        for at, vector in enumerate(self.vectors):
+            scale = _load_scales(self.layout, scales, vector * LANES)
+            for row, parts in zip(totals, sums, strict=True):
+                row[at].value = combine(convert(parts[at].value, float32), scale, row[at].value)
+
+    def _step(self, sums: Sums, step: Staged, codes: Staged) -> None:
+        layout, nibbles = self.layout, self.layout.bits == 4
+        held = PANEL // LANES * layout.bits // 8  # vectors of columns with bytes of their own
+        places = [(codes + v % held * LANES * layout.step, v // held * 4) for v in self.vectors]
+        words = [bitcast(operand, uint32) + step for operand in self.operands]
+        if layout.inputs is None:
+            weights = [load(bitcast(at, uint32)) >> shift for at, shift in places]
+            if nibbles:
+                weights = [bitcast(x & 0x0F0F0F0F, int8) - 8 for x in weights]
+            add_products(sums, words, weights, lambda *parts: dot_bytes(*parts, nibbles))
+        elif layout.inputs.native:
+            pairs = [convert(load(at, lanes=2 * LANES), uint16) >> shift for at, shift in places]
+            add_products(sums, words, [_to_bfloat16(layout, x) for x in pairs], dot_bfloat16)
+        else:
+            pairs = [load(bitcast(at, uint16)) >> shift for at, shift in places]
+            for half in range(2):
+                inputs = [bitcast(row, float32) + (step * 2 + half) for row in self.operands]
+                weights = [_to_floats(layout, x >> 8 * half) for x in pairs]
+                add_products(sums, inputs, weights, lambda total, a, b: fma(a, b, total))
+        if self.vectors.start == 0:
+            self.tick()
+
+
+class _InMemory(Variable):
+    """A total that has no register. LLVM would spill it unaligned, which costs far more."""
+
+    def __init__(self, place: Staged, first: Staged) -> None:
+        self.place, self.value = place, first
+
+    @property
+    def value(self) -> Staged:
+        return load(self.place)
+
+    @value.setter
+    def value(self, new: Staged) -> None:
+        store(self.place, new)
+
+
+def _load_scales(layout: Layout, scales: Staged, column: Staged) -> Staged:
+    if layout.scale_bytes == 1:
+        return bitcast(convert(load(scales + column), uint32) << 23, float32)
+    if layout.scale_bytes == 2:
+        return from_bfloat16(load(bitcast(scales, uint16) + column))
+    return load(bitcast(scales, float32) + column)
+
+
+def _to_floats(layout: Layout, codes: Staged) -> Staged:
+    """The values of the codes in each lane's low bits."""
+    if layout.codes == "e4m3":
+        return from_e4m3(codes)
+    if layout.codes == "e2m1":  # in a float16's lowest binades, subnormals included
+        codes = convert(codes, uint16)
+        return from_float16((codes & 7) << 9 | (codes & 8) << 12) * 2.0**14
+    codes = bitcast(convert(codes, uint8), int8)
+    return convert((codes & 15) - 8 if layout.bits == 4 else codes, float32)
+
+
+def _to_bfloat16(layout: Layout, codes: Staged) -> Staged:
+    """As `_to_floats`, for twice as many lanes of uint16."""
+    if layout.bits == 4:
+        return look_up_words(_bfloat16_bits(NIBBLE_VALUES[layout.codes]), codes)
+    size = codes & 0x7F
+    subnormal = look_up_words(_bfloat16_bits(tuple(code / 512 for code in range(16))), size)
+    return select(size < 8, subnormal, (size << 4) + (120 << 7)) | (codes << 8) & 0x8000
+
+
+def _bfloat16_bits(values: tuple[float, ...]) -> list[int]:
+    return torch.tensor(values, dtype=torch.bfloat16).view(torch.uint16).tolist()
