@@ -87,7 +87,7 @@ class Plan:
         spans *= self._run_apart(lengths - oldest, rows, tiles, spans)
         partials = (rows * spans).cumsum() - rows * spans
 
-        s, index = _expand(tiles * np.maximum(spans, 1))
+        s, index = expand(tiles * np.maximum(spans, 1))
         span, tile = np.divmod(index, tiles[s])
         first = tile * heights[s]
         end = np.minimum(first + heights[s], queries[s])
@@ -100,7 +100,7 @@ class Plan:
         longest_first = (low - high).argsort()
         tasks, is_large = np.array([*fields, spans[s]]).T[longest_first], large[s[longest_first]]
 
-        s, row = _expand(rows * (spans > 0))
+        s, row = expand(rows * (spans > 0))
         merges = np.array([row_starts[s] + row, partials[s] + row * spans[s], spans[s]]).T
         tables = tasks[~is_large], tasks[is_large], merges
         for array, table in zip(self._arrays, tables, strict=True):
@@ -132,7 +132,7 @@ def _span_start(span: np.ndarray) -> np.ndarray:
     return span * (span + 1) * (SPAN // 2)
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each i, counts[i] times over, and beside it 0 to counts[i] - 1."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

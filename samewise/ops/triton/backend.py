@@ -45,6 +45,7 @@ class TritonOps(Ops):
     route = staticmethod(routing.route)
     sample = staticmethod(sampling.sample)
     bucket = staticmethod(graphs.bucket)
+    max_graph_rows = 1024  # a larger step runs for longer than Python takes to launch it
 
     def __init__(self, settings: OpsSettings) -> None:
         super().__init__(settings)
@@ -87,10 +88,10 @@ class TritonOps(Ops):
     def linear(
         self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, float32: bool = False
     ) -> Tensor:
-        tile, dtype = self.product_tile(len(x), matrix.columns), self.dtype
-        return matmul.matmul(
-            self.operand(x), matrix, tile, torch.float32 if float32 else dtype, residual
-        )
+        x, dtype = self.operand(x), torch.float32 if float32 else self.dtype
+        if not self.settings.deterministic and matmul.cublas_is_faster(x, matrix, residual, dtype):
+            return matmul.cublas(x, matrix, residual, dtype)
+        return matmul.matmul(x, matrix, self.product_tile(len(x), matrix.columns), dtype, residual)
 
     def linear_per_head(self, x: Tensor, stack: Matrix) -> Tensor:
         tile = self.product_tile(len(x), len(stack.weight.values) * stack.columns)
@@ -177,11 +178,12 @@ class TritonOps(Ops):
             finally:
                 self.live_rows = None
 
-        batch = self._step and self._step[0]
-        large = batch and batch.rows is rows and len(batch.tokens) > graphs.MAX_GRAPH_ROWS
-        if self.settings.graphs and rows.is_cuda and not large:
-            return self._recorder.capture(run, pool)
-        return Program(run)
+        batch = self._step[0] if self._step and self._step[0].rows is rows else None
+        return self._recorder.capture(run, pool) if self.is_graphed(batch) else Program(run)
+
+    def is_graphed(self, batch: Batch | None) -> bool:
+        small = batch is None or len(batch.tokens) <= self.max_graph_rows
+        return self.settings.graphs and self.settings.device.type == "cuda" and small
 
     @cached_property
     def _recorder(self) -> graphs.Recorder:

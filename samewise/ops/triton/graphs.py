@@ -8,8 +8,6 @@ import triton
 
 from samewise.ops.base import Program, Result
 
-MAX_GRAPH_ROWS = 1024  # a larger step keeps the GPU busy for longer than Python takes to launch it
-
 
 def bucket(rows: int) -> int:
     """Powers of two up to 16, then ever finer steps, as padding costs ever more."""

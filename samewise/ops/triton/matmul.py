@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samewise.ops.specs import Activation
+from samewise.ops.specs import NO_ACTIVATION, Activation
 from samewise.ops.triton.elementwise import apply, apply_gated, dot
 from samewise.ops.triton.launch import COMPILED, begin, launch
 from samewise.ops.triton.quantized import adapt_tile, codes_of, is_native, sum_codes
@@ -23,6 +23,7 @@ from samewise.ops.triton.tiles import ProductTile
 from samewise.ops.weights import Weight
 
 PREFETCH_BYTES = 1 << 24
+_CUBLAS_ROWS = 128
 _BAND = tl.constexpr(8)  # row tiles that pass over the weight together, to share it in the L2 cache
 
 
@@ -112,6 +113,25 @@ def matmul(
         tile.rows, tile.columns, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
+
+
+def cublas_is_faster(
+    x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype
+) -> bool:
+    """With few rows, or an epilogue that cuBLAS would leave to a second pass, it is not."""
+    plain = matrix.bias is None and matrix.scale is None and matrix.activation == NO_ACTIVATION
+    plain &= matrix.weight.scheme is None and (
+        residual is None or residual.dtype == dtype == x.dtype
+    )
+    return x.is_cuda and len(x) >= _CUBLAS_ROWS and plain
+
+
+def cublas(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Its order of addition follows the row count, so it serves only with determinism off."""
+    w = matrix.weight.values.T
+    if residual is not None:
+        return torch.addmm(residual, x, w)
+    return torch.mm(x, w) if dtype == x.dtype else torch.mm(x, w, out_dtype=dtype)
 
 
 @triton.jit(do_not_specialize=["divisor", "row_count", "row_tiles", "ahead"])

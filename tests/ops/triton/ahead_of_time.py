@@ -1,4 +1,4 @@
-"""Compile kernels for a GPU that is not here: `python -m tests.ops.triton.ahead_of_time SM NAME...`
+"""Compile kernels for a GPU that is not here: `python -m tests.ops.triton.ahead_of_time SM [NAME...]`
 
 Each workload calls ops as a model would. Triton is told that the machine has the given SM, and
 each launch compiles its kernel instead of running it. A kernel joins the check by being launched
@@ -197,7 +197,7 @@ def pretend(sm):
 
 def main(sm, names):
     compiled, dtype = pretend(sm), torch.bfloat16 if sm >= 80 else torch.float16
-    for name in names:
+    for name in names or WORKLOADS:
         WORKLOADS[name](TritonOps(OpsSettings(torch.device("cpu"), dtype, dtype)))
     for kernel in compiled.values():
         facts = {
