@@ -61,7 +61,8 @@ class Sequences:
             slots = field(torch.cat(owners) * page_size + positions % page_size, rows)
             pages = PageMap(field(torch.cat(tables)), slots)
             return Batch(
-                field([len(positions)]), field([len(step)]), field([], rows), field(positions, rows),
+                field([len(positions)]), field([len(step)]),
+                field([], rows), field(positions, rows),
                 field(row_starts, sequences + 1, row_starts[-1]),
                 field([end for *_, end in step], sequences),
                 field(page_starts, sequences + 1, page_starts[-1]), pages, pages, None,

@@ -20,10 +20,11 @@ from samewise.ops.cpu.cache import Store, page_map, store_of
 from samewise.ops.cpu.compiler import Kernel, helper
 from samewise.ops.cpu.functions import LOG2_E, exp2, tanh
 from samewise.ops.cpu.keyspans import (
-    GROUPS,
+    SCORES,
     SPAN,
+    TABLE,
     find_span,
-    plan_fetches,
+    group_count,
     span_products,
     span_repairer,
 )
@@ -33,6 +34,7 @@ from samewise.ops.cpu.staging import Staged, primitive
 from samewise.ops.cpu.tile import HEIGHT, PANEL, VECTORS, Element, round_operand
 from samewise.ops.cpu.vectors import (
     LANES,
+    address_of,
     bitcast,
     fma,
     in_pairs,
@@ -155,7 +157,7 @@ def _clear(a: _Attend, partial: Floats) -> None:
 
 @helper
 def _merge(a: _Attend, into: Floats, new: Floats) -> None:
-    if new[_TOTAL] == 0:  # the query sees nothing of this span
+    if new[_PEAK] == -math.inf:  # the query sees nothing of this span
         return
     peak = maximum(into[_PEAK], new[_PEAK])
     factors = exp2(select(lane_numbers() == 0, into[_PEAK], new[_PEAK]) - peak)
@@ -206,7 +208,9 @@ def _find_following(a: _Attend, item: _Item, number: int, first: int, table: Lon
     if first == item.end:
         item = _item(a, min(number + 1, a.first_items[a.sequences[0]] * a.cache.heads - 1))
         first = item.first
-    end = min(item.end, first - first % SPAN + SPAN)
+    end = min(item.end, first - first % LANES + PANEL)
+    for entry in range(VECTORS):
+        table[entry] = address_of(a.cache.data)
     find_span(a.cache, a.pages + a.page_starts[item.sequence], item.head, first, end, table)
 
 
@@ -230,13 +234,8 @@ def _columns(a: _Attend, item: _Item, first_row: int, end_row: int, base: int) -
 
 
 @helper
-def _groups(first: int, end: int) -> tuple[int, int]:
-    return first // LANES, -(-end // LANES)
-
-
-@helper
-def _prepare_scores(a: _Attend, scores: Floats, first: int, end: int) -> float:
-    """Cap and mask one query's scores. The factor returned makes them powers of two."""
+def _peak(a: _Attend, scores: Floats, first: int, end: int) -> float:
+    """Cap one query's scores, mask all but `first` to `end`, and return the largest."""
     if a.soft_cap:
         for at in range(first - first % LANES, end, LANES):
             store(scores + at, tanh(load(scores + at) * (a.scale / a.soft_cap)))
@@ -244,7 +243,12 @@ def _prepare_scores(a: _Attend, scores: Floats, first: int, end: int) -> float:
         store(scores + at, select(lane_numbers() < first - at, -math.inf, load(scores + at)))
     for at in range(end - end % LANES, SPAN, LANES):
         store(scores + at, select(lane_numbers() < end - at, load(scores + at), -math.inf))
-    return (a.soft_cap if a.soft_cap else a.scale) * float32(LOG2_E)
+    return _largest(scores)
+
+
+@primitive
+def _largest(scores: Staged) -> Staged:
+    return max_lanes(in_pairs(maximum, [load(scores + at) for at in range(0, SPAN, LANES)]))
 
 
 @cache
@@ -254,40 +258,45 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
     times_keys, times_values = span_products(element)
 
     @primitive
-    def softmax(scores: Staged, factor: Staged, shares: Staged, partial: Staged) -> None:
-        parts = [load(scores + at) for at in range(0, SPAN, LANES)]
-        peak = max_lanes(in_pairs(maximum, parts)) * factor
+    def weigh(scores: Staged, factor: Staged, peak: Staged, shares: Staged) -> Staged:
         degree = 6 if element.pair == 1 else 3  # bfloat16 rounds the weights more than this does
-        weights = [exp2(fma(part, factor, -peak), degree) for part in parts]
-        for group, weight in enumerate(weights):
-            store(shares + group * LANES, rounded(weight))
-        partial[_PEAK] = peak
-        partial[_TOTAL] = sum_lanes(in_pairs(operator.add, weights))
+        columns = range(0, SPAN, LANES)
+        weights = [exp2(fma(load(scores + at), factor, -peak), degree) for at in columns]
+        for at, weight in zip(columns, weights, strict=True):
+            store(shares + at, rounded(weight))
+        return sum_lanes(in_pairs(operator.add, weights))
 
     @helper
-    def attend_tile(a, item, top, rows, base, queries, table, ahead, scores, merged):  # type: ignore[no-untyped-def]
-        """Merge one span into the results of queries `top` to `top + rows`."""
+    def attend_tile(a, item, top, rows, span, queries, table, scores, merged):  # type: ignore[no-untyped-def]
+        """Merge the positions `span` into the results of queries `top` to `top + rows`."""
+        base, depth, size = span[0] - span[0] % SPAN, _depth(a), a.partial_size
         index, member = divmod(item.first_row * a.sharing + top, a.sharing)
         first, end = _columns(a, item, index, index + (member + rows - 1) // a.sharing + 1, base)
         if first >= end:
             return
-        groups, depth, size = _groups(first, end), _depth(a), a.partial_size
-        shares = bitcast(scores + HEIGHT * SPAN, operand)
+        groups, column = group_count(first, end), first - first % LANES
+        keys = table + (first // LANES - span[0] % SPAN // LANES)
+        values = keys + group_count(span[0], span[1])
+        shares = bitcast(scores + HEIGHT * SCORES, operand)
         fresh = bitcast(shares + HEIGHT * SPAN, float32)
-        for group in range(groups[0] - groups[0] % VECTORS, groups[1], VECTORS):
-            keys, out = (table + group, ahead + group), scores + group * LANES
-            times_keys(rows, queries + top * depth, depth, keys, a.cache.key_size, out)
+        for group in range(0, groups, VECTORS):
+            out = scores + (column + group * LANES)
+            times_keys(rows, queries + top * depth, depth, keys + group, a.cache.key_size, out)
+        # Row after row in each of two loops, so that their long chains of operations overlap.
+        factor = (a.soft_cap if a.soft_cap else a.scale) * float32(LOG2_E)
         for at in range(rows):
             first, end = _columns(a, item, index, index + 1, base)
-            factor = _prepare_scores(a, scores + at * SPAN, first, end)
-            softmax(scores + at * SPAN, factor, shares + at * SPAN, fresh + at * size)
-            if first >= end:
-                fresh[at * size + _TOTAL] = 0
+            fresh[at * size + _PEAK] = _peak(a, scores + at * SCORES, first, end) * factor
             index, member = (index + 1, 0) if member + 1 == a.sharing else (index, member + 1)
+        for at in range(rows):
+            partial = fresh + at * size
+            partial[_TOTAL] = weigh(
+                scores + at * SCORES, factor, partial[_PEAK], shares + at * SPAN
+            )
         for channel in range(0, a.cache.value_size, PANEL):
-            values = table + GROUPS, ahead + GROUPS
+            out = fresh + _VALUES
             times_values(
-                rows, shares, values, groups, a.cache.value_size, channel, fresh + _VALUES, size
+                rows, shares + column, values, groups, a.cache.value_size, channel, out, size
             )
         for at in range(rows):
             _merge(a, merged + (top + at) * size, fresh + at * size)
@@ -296,9 +305,8 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
         cache, depth, size, item = a.cache, _depth(a), a.partial_size, _item(a, number)
         count = (item.end_row - item.first_row) * a.sharing  # of queries, row by row
         table = bitcast(scratch, int64)
-        following, ahead = table + 2 * GROUPS, table + 4 * GROUPS
-        tile = bitcast(table + 6 * GROUPS, float32)
-        queries = bitcast(tile + HEIGHT * (2 * SPAN + size), operand)
+        tile = bitcast(table + TABLE, float32)
+        queries = bitcast(tile + HEIGHT * (SCORES + SPAN + size), operand)
         merged = bitcast(queries + (count + count % 2) * depth, float32)
         spare = bitcast(merged + count * size, uint8)
         if item.partials >= 0:
@@ -318,11 +326,10 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
             first, end = max(item.first, base), min(item.end, base + SPAN)
             find_span(cache, pages, item.head, first, end, table)
             repair(cache, pages, item.head, first, end, table, spare)
-            _find_following(a, item, number, end, following)
-            plan_fetches(table, _groups(first - base, end - base), following, ahead)
+            _find_following(a, item, number, end, table + 2 * group_count(first, end))
             for top in range(0, count, HEIGHT):
-                rows, fetch = min(HEIGHT, count - top), table if top else ahead
-                attend_tile(a, item, top, rows, base, queries, table, fetch, tile, merged)
+                rows = min(HEIGHT, count - top)
+                attend_tile(a, item, top, rows, (first, end), queries, table, tile, merged)
 
         for query in range(count if item.partials < 0 else 0):
             index, head = _query(a, item, query)

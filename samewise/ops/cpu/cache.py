@@ -32,8 +32,6 @@ from samewise.ops.cpu.tile import PANEL, Element
 from samewise.ops.cpu.vectors import LANES, bitcast, load, store, to_bfloat16
 from samewise.ops.specs import Norm, PagedCache
 
-SLACK = 4 * PANEL  # bytes that a tile may read past the last value, into columns that go unused
-
 
 class Store(NamedTuple):
     """A `PagedCache`, for a kernel. Sizes in bytes are of one head of one group."""
@@ -76,7 +74,8 @@ def new_cache(declared: TokenCache, pages: int, page_size: int, element: Element
         raise ValueError("a value inside a key must start at an even channel")
     layout = _describe(declared, page_size, element, None)
     size = pages * page_size // layout.group * layout.heads * layout.head_bytes
-    data = reserve_tensor(size + SLACK)[:size].view(pages, -1)
+    slack = layout.head_bytes + 4 * PANEL  # tiles read on, into columns that go unused
+    data = reserve_tensor(size + slack)[:size].view(pages, -1)
     return PagedCache(declared, page_size, data, None)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import get_args
 
-from numba.types import float32, int16, int32, uint8, uint16, uint32
+from numba.types import float32, int16, uint8, uint16, uint32
 
 from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.staging import Staged, primitive
@@ -15,7 +15,9 @@ from samewise.ops.cpu.vectors import (
     from_float16,
     maximum,
     minimum,
+    scale,
     select,
+    split_exponent,
 )
 from samewise.ops.specs import Function
 
@@ -28,16 +30,12 @@ IDENTITY, SILU, SIGMOID, GELU_TANH, RELU2, SOFT_CAP, SWIGLU_OAI = map(
 
 @primitive
 def exp2(x: Staged, degree: int = 6) -> Staged:
-    """2 ** x for x below 128, and exactly 0 from -127 down. Degree 6 is good to the last bit."""
-    x = maximum(convert(x, float32), -127.0)
-    # Adding this rounds x to an integer, and leaves that plus the exponent's bias in the low bits.
-    shifter = 1.5 * 2**23 + 127
-    shifted = x + shifter
-    fraction = x - (shifted - shifter)
+    """2 ** x for x up to 128. Degree 6 is good to the last bit or two."""
+    exponent, fraction = split_exponent(convert(x, float32))
     series: Staged = math.log(2) ** degree / math.factorial(degree)
     for power in reversed(range(degree)):
         series = fma(fraction, series, math.log(2) ** power / math.factorial(power))
-    return series * bitcast(bitcast(shifted, int32) << 23, float32)
+    return scale(series, exponent)
 
 
 @primitive

@@ -1,7 +1,8 @@
 """Finds a span of one head's keys and values for attention, and multiplies by them.
 
-A span is `SPAN` positions, counted from the start of the sequence. It is handed around as a table
-of addresses: those of its groups' keys, and then those of their values.
+A span is `SPAN` positions, counted from the start of the sequence. The part of it that is read is
+handed around as a table of addresses in the order of reading: its groups' keys, their values, and
+the first keys of the span that follows. So the tiles can fetch `VECTORS` entries ahead.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from samewise.ops.cpu.arguments import Bytes, Ints, Longs
 from samewise.ops.cpu.cache import Store, head_at, number_type
 from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.staging import Staged, loop, primitive
-from samewise.ops.cpu.tile import VECTORS, Element, Sums, emit_tile, multiply_step
+from samewise.ops.cpu.tile import PANEL, VECTORS, Element, Sums, emit_tile, multiply_step
 from samewise.ops.cpu.vectors import (
     LANES,
     address_of,
@@ -27,35 +28,25 @@ from samewise.ops.cpu.vectors import (
 )
 
 SPAN = 256
-GROUPS = SPAN // LANES
+SCORES = SPAN + PANEL  # from one query's scores to the next's: the last tile may run over
+TABLE = 2 * (SPAN // LANES + VECTORS)
+
+
+@helper
+def group_count(first: int, end: int) -> int:
+    return (end - 1) // LANES - first // LANES + 1
 
 
 @helper
 def find_span(cache: Store, pages: Ints, head: int, first: int, end: int, table: Longs) -> None:
-    """Fill the table for positions `first` to `end`, of one span. Other groups repeat these."""
-    position = first - first % LANES
-    page, offset = divmod(position, cache.page_size)
-    for group in range(GROUPS):
-        keys = head_at(cache, pages[page] * cache.page_size + offset, head)
-        table[group], table[GROUPS + group] = address_of(keys), address_of(keys) + cache.key_bytes
-        if cache.group == LANES and group >= first % SPAN // LANES and position + LANES < end:
-            position, offset = position + LANES, offset + LANES
-            if offset == cache.page_size:
-                page, offset = page + 1, 0
-
-
-@helper
-def plan_fetches(table: Longs, groups: tuple[int, int], following: Longs, ahead: Longs) -> None:
-    """For each entry of `table`, note in `ahead` the one that is read `VECTORS` entries later."""
-    first, count = groups[0], groups[1] - groups[0]
-    for entry in range(2 * GROUPS):
-        later = max(entry % GROUPS - first, 0) + entry // GROUPS * count + VECTORS
-        if later < count:
-            ahead[entry] = table[first + later]
-        elif later < 2 * count:
-            ahead[entry] = table[GROUPS + first + later - count]
-        else:
-            ahead[entry] = following[min(later - 2 * count, GROUPS - 1)]
+    """List the keys and then the values of the groups with positions `first` to `end`."""
+    count, (page, offset) = group_count(first, end), divmod(first - first % LANES, cache.page_size)
+    for group in range(count):
+        keys = address_of(head_at(cache, pages[page] * cache.page_size + offset, head))
+        table[group], table[count + group] = keys, keys + cache.key_bytes
+        offset += LANES if cache.group == LANES else 0  # otherwise `repair` finds each token
+        if offset == cache.page_size:
+            page, offset = page + 1, 0
 
 
 @cache
@@ -108,8 +99,11 @@ def span_repairer(element: Element, value_in_key: bool) -> Callable[..., None]:
         cache: Store, pages: Ints, head: int, first: int, end: int, table: Longs, spare: Bytes
     ) -> None:
         size, key_bytes = cache.value_size, cache.key_bytes * (LANES // cache.group)
-        for start in range(first - first % LANES, end, LANES):
-            group = start % SPAN // LANES
+        count = group_count(first, end)
+        if cache.group == LANES and not value_in_key and first % LANES == end % LANES == 0:
+            return
+        for group in range(count):
+            start = first - first % LANES + group * LANES
             keys = spare + group * (key_bytes + size * LANES * number_bits // 8)
             values = keys + key_bytes
             if cache.group == 1:
@@ -117,48 +111,49 @@ def span_repairer(element: Element, value_in_key: bool) -> Callable[..., None]:
                     page, offset = divmod(position, cache.page_size)
                     token = head_at(cache, pages[page] * cache.page_size + offset, head)
                     collect(cache, token, position - start, keys, values)
-                table[group], table[GROUPS + group] = address_of(keys), address_of(values)
+                table[group], table[count + group] = address_of(keys), address_of(values)
             if value_in_key:
                 for at in range(0, size, LANES):
                     channel = cache.key_size - size + at
                     source = pointer_to(table[group], number) + channel * LANES
                     transpose(source, values + at * word_bytes, size, size - at)
-                table[GROUPS + group] = address_of(values)
+                table[count + group] = address_of(values)
             if start < first or start + LANES > end:
-                source_values = pointer_to(table[GROUPS + group], uint8)
+                source_values = pointer_to(table[count + group], uint8)
                 blank(source_values, values, size, first - start, end - start)
-                table[GROUPS + group] = address_of(values)
+                table[count + group] = address_of(values)
 
     return repair
 
 
 @cache
 def span_products(element: Element) -> tuple[Callable[..., None], Callable[..., None]]:
-    """Two tiles. As they read one table's groups, they fetch the same parts of a second's."""
     word, pair = element.word, element.pair
 
     @primitive
-    def times_keys(rows, queries, stride, tables, size, out):  # type: ignore[no-untyped-def]
-        """The scores of the next `PANEL` keys, in rows of `SPAN`."""
+    def times_keys(rows, queries, stride, table, size, out):  # type: ignore[no-untyped-def]
+        """The scores of the table's first `VECTORS` entries, in rows of `SCORES`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
             starts = [queries + row * stride for row in range(len(sums))]
-            now, later = ([pointer_to(of[at], word) for at in vectors] for of in tables)
+            now, later = (
+                [pointer_to(table[by + at], word) for at in vectors] for by in (0, VECTORS)
+            )
             for step in loop(0, (size + (pair - 1)) // pair):
                 multiply_step(element, sums, starts, step, [keys + step * LANES for keys in now])
                 for keys in later:
                     prefetch(keys + step * LANES)
 
-        emit_tile(rows, out, SPAN, accumulate)
+        emit_tile(rows, out, SCORES, accumulate)
 
     @primitive
-    def times_values(rows, shares, tables, groups, size, channel, out, stride):  # type: ignore[no-untyped-def]
-        """`PANEL` channels of the values in a range of groups, weighted by rows of `SPAN`."""
+    def times_values(rows, shares, table, count, size, channel, out, stride):  # type: ignore[no-untyped-def]
+        """`PANEL` channels of the table's first `count` entries, weighted by rows of `SPAN`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
-            for group in loop(*groups):
+            for group in loop(0, count):
                 starts = [shares + (row * SPAN + group * LANES) for row in range(len(sums))]
-                now, later = (pointer_to(of[group], word) for of in tables)
+                now, later = (pointer_to(table[group + by], word) for by in (0, VECTORS))
                 for step in loop(0, LANES // pair):
                     places = [step * size + channel + vector * LANES for vector in vectors]
                     multiply_step(element, sums, starts, step, [now + at for at in places])

@@ -213,6 +213,36 @@ def round_even(x: Staged) -> Staged:
     return _overloaded("roundeven", x)
 
 
+@primitive
+def split_exponent(x: Staged) -> Staged:
+    """For `scale`: the nearest integer to x in some form, and the rest. x may be minus infinity."""
+    if _has_scaling(x):
+        rest = _masked("reduce", x.code, _INT32(8))
+        return x - rest, rest
+    x = maximum(x, -127.0)
+    # Adding this rounds x to an integer, and leaves that plus the exponent's bias in the low bits.
+    shifter = 1.5 * 2**23 + 127
+    shifted = x + shifter
+    return bitcast(bitcast(shifted, types.int32) << 23, float32), x - (shifted - shifter)
+
+
+@primitive
+def scale(x: Staged, exponent: Staged) -> Staged:
+    return _masked("scalef", x.code, exponent.code) if _has_scaling(x) else x * exponent
+
+
+def _has_scaling(x: Staged) -> bool:
+    return "avx512dq" in FEATURES and x.kind == Vector(float32, LANES)
+
+
+def _masked(name: str, x: ir.Value, other: ir.Value) -> Value:
+    all_lanes, usual_rounding = ir.IntType(16)(-1), _INT32(4)
+    code = call(
+        f"llvm.x86.avx512.mask.{name}.ps.512", x.type, x, other, x, all_lanes, usual_rounding
+    )
+    return Value(code, Vector(float32, LANES))
+
+
 # Across lanes
 
 
