@@ -1,4 +1,4 @@
-"""Compile kernels for a GPU that is not here: `python -m tests.ops.triton.ahead_of_time SM [NAME...]`
+"""Compile kernels without their GPU: `python -m tests.ops.triton.ahead_of_time SM [NAME...]`
 
 Each workload calls ops as a model would. Triton is told that the machine has the given SM, and
 each launch compiles its kernel instead of running it. A kernel joins the check by being launched
