@@ -38,12 +38,16 @@ def load_model(context: Context, ops: Ops) -> Model:
 
 
 def list_modules(model: ModelConfig) -> list[Module]:
-    """Every matrix of the model, from its config alone."""
+    return outline(model).modules
+
+
+def outline(model: ModelConfig) -> Loader:
+    """The model's matrices and caches, from its config alone."""
     host = torch.device("cpu")
     ops = create_ops("reference", OpsSettings(host, torch.float32, torch.float32))
     loader = Loader(RandomTensors(0, host), ops)
     _declare(model, loader)
-    return loader.modules
+    return loader
 
 
 def _open_tensors(context: Context, settings: OpsSettings) -> Tensors:
