@@ -109,7 +109,7 @@ class ServerArgs:
 
     mem_fraction_static: float = _memory.resolvable(
         "The share of the device's memory for weights and caches.",
-        "0.88 of a GPU, 0.8 of the host",
+        "0.88 of a GPU; 0.8 of the host, with at most 0.25 for caches of no given size",
         minimum=0.01,
         maximum=1,
     )
@@ -197,7 +197,8 @@ class ServerArgs:
             if names[keyword] in values:
                 raise ConfigError(f"{names[keyword]} is given twice, under two of its names")
             values[names[keyword]] = value
-        return cls(**{"model_path": None, **values})
+        values.setdefault("model_path", None)  # refused by name, not as a TypeError
+        return cls(**values)
 
 
 FIELDS: dict[str, Field] = fields_of(ServerArgs)

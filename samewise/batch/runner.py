@@ -38,7 +38,7 @@ def _run(args: ServerArgs, source: Path, journal: Journal, answerer: Answerer) -
     items = journal.resume(mark_repeats(_lines(source)), Job(args).id_of)
     earlier = journal.results
     if first := next(items, None):
-        with tqdm(total=total, initial=earlier, unit="request", smoothing=0.02) as bar:
+        with tqdm(total=total, initial=earlier, unit="request", smoothing=0, mininterval=1) as bar:
 
             def write(result: Result) -> None:
                 journal.write(result)

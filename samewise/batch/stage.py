@@ -1,6 +1,7 @@
 """The Ray Data stage: one engine in each actor."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from samewise.engine import Frontend
 
 BATCH_ROWS = 128
 _OPEN_BATCHES = 4  # in one engine, so that it stays full while a batch's last answers finish
+_START_SECONDS = 900
 _HOST_MEMORY = 0.6  # for all the engines on a machine; Ray's object store takes 0.3
 
 
@@ -36,8 +38,11 @@ def answer_dataset(dataset: Any, args: ServerArgs, workers: int = 1) -> Any:
         fn_constructor_args=(replace(args, threads=threads, device="cuda" if on_gpus else "cpu"),),
         batch_size=BATCH_ROWS,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=workers),
-        max_concurrency=_OPEN_BATCHES,
+        compute=ray.data.ActorPoolStrategy(
+            size=workers,
+            max_concurrent_calls_per_actor=_OPEN_BATCHES,
+            max_tasks_in_flight_per_actor=_OPEN_BATCHES,
+        ),
         num_cpus=threads - 1,  # actors that held every core would starve Ray's reads and writes
         num_gpus=args.tp_size if on_gpus else 0,
     )
@@ -77,15 +82,17 @@ def answer_on_ray(
     with connect(address) as ray:
         settings = ray.data.DataContext.get_current()
         settings.execution_options.preserve_order = True
+        settings.wait_for_min_actors_s = _START_SECONDS  # or the first would take a small job whole
         settings.enable_progress_bars = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         blocks = [ray.put(tables.from_items(chunk)) for chunk in tables.chunks(items, BATCH_ROWS)]
         results = answer_dataset(ray.data.from_arrow_refs(blocks), args, workers)
         try:
             for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
                 for row in batch.to_pylist():
                     write(tables.to_result(row))
-        except ray.exceptions.RayTaskError as error:
-            raise SamewiseError(f"a Ray worker failed: {str(error).splitlines()[-1]}") from None
+        except ray.exceptions.RayError as error:
+            raise SamewiseError(f"the job failed on Ray: {str(error).splitlines()[-1]}") from None
 
 
 @contextmanager
@@ -93,6 +100,9 @@ def connect(address: str | None = None) -> Iterator[Any]:
     """Join the cluster at `address`, or start one that stays on loopback and reports nothing."""
     if address is None:  # Ray reads these when it is first imported
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        os.environ.setdefault(
+            "RAY_worker_niceness", "0"
+        )  # at Ray's 15, any other work starves them
     try:
         import ray
         import ray.data

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -23,10 +24,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def healthy_workers(url):
+def over_workers(url, field):
     with suppress(httpx.TransportError):
         listed = httpx.get(f"{url}/workers", headers={"Authorization": f"Bearer {KEY}"}).json()
-        return sum(worker["is_healthy"] for worker in listed["workers"])
+        return sum(worker[field] for worker in listed["workers"])
 
 
 def ask(client, system, question, **options):
@@ -48,23 +49,30 @@ def gateway():
         router = subprocess.Popen(
             [
                 *(sys.executable, "-m", "sglang_router.launch_router", "--policy=cache_aware"),
-                *("--host=127.0.0.1", f"--port={port}", f"--api-key={KEY}"),
+                *("--host=127.0.0.1", f"--port={port}", f"--api-key={KEY}", "--log-level=warn"),
                 *("--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"),
+                "--cb-failure-threshold=2",
                 *("--worker-urls", *(replica.url for replica in replicas)),
             ]
         )
         stack.callback(router.wait)
         stack.callback(router.kill)
         url = f"http://127.0.0.1:{port}"
-        wait_until(lambda: healthy_workers(url) == 2)
+        wait_until(lambda: over_workers(url, "is_healthy") == 2)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
-        yield stack.enter_context(client), replicas
+        yield stack.enter_context(client), replicas, url
 
 
 def test_prefixes_stay_on_one_replica_and_any_replica_gives_the_same_answer(gateway):
-    client, replicas = gateway
-    for system in SYSTEM_PROMPTS * 4:
-        ask(client, system, "Hello?")
+    client, replicas, url = gateway
+    # A new prefix goes to the least loaded replica, so the first requests are held open together.
+    with ThreadPoolExecutor(len(SYSTEM_PROMPTS)) as threads, ExitStack() as paused:
+        for replica in replicas:
+            replica.scheduler.suspend()
+            paused.callback(replica.scheduler.resume)
+        for count, system in enumerate(SYSTEM_PROMPTS, 1):
+            threads.submit(ask, client, system, "Hello?")
+            wait_until(lambda count=count: over_workers(url, "load") == count, 30)
     answers = [ask(client, system, "And now?") for system in SYSTEM_PROMPTS]
     assert all(answer.usage.prompt_tokens_details.cached_tokens > 60 for answer in answers)
     assert all(replica.state()["generated_tokens"] for replica in replicas)
