@@ -1,12 +1,11 @@
 """An expert model of 3.3 billion parameters, beside a dense one with the same active weights."""
 
-import limits
 from families import measure, start
 
 if __name__ == "__main__":
-    limit, speeds = limits.measure(), []
+    speeds = []
     for shape in ("experts-3b", "experts-3b-dense"):
         with start(shape) as engine:
-            speeds.append(measure(engine, shape, limit))
+            speeds.append(measure(engine, shape))
     experts, dense = speeds
     print(f"Expert prefill: {experts.prefill_flops / dense.prefill_flops:.0%} of the dense FLOP/s")

@@ -66,13 +66,15 @@ def active_parameters(shape):
     return layers, head
 
 
-def measure(engine, shape, limit):
+def measure(engine, shape):
     """Print and return the speed. Only weights count: attention and states are overhead."""
     layers, head = active_parameters(shape)
     token_times(engine, tokens(PROMPT_TOKENS), 2)
+    before = limits.measure()
     times = token_times(engine, tokens(32), 49)
     decode = 16 / statistics.median(times[at + 16] - times[at] for at in (0, 16, 32))
     long = token_times(engine, tokens(PROMPT_TOKENS), 17)
+    limit = limits.Limits(*map(max, before, limits.measure()))  # on a shared host they drift
     prefill = PROMPT_TOKENS / long[0]
     speed = Speed(2 * (layers + head) * decode, 2 * layers * prefill)
     print(
@@ -91,7 +93,6 @@ def measure(engine, shape, limit):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    shapes, limit = parser.parse_args().shapes, limits.measure()
-    for shape in shapes:
+    for shape in parser.parse_args().shapes:
         with start(shape) as engine:
-            measure(engine, shape, limit)
+            measure(engine, shape)

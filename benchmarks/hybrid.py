@@ -3,7 +3,6 @@
 import time
 from array import array
 
-import limits
 from families import context_for, measure, start, token_times, tokens
 
 from samewise.contracts.plan import Commit, Pick, Sampler, Segment, StepPlan
@@ -45,9 +44,8 @@ def recurrent_share():
 
 
 if __name__ == "__main__":
-    limit = limits.measure()
     with start(SHAPE) as engine:
-        measure(engine, SHAPE, limit)
+        measure(engine, SHAPE)
         cached, cold = first_token_times(engine)
     print(
         f"  first token of {HISTORY} + {NEXT_TURN}: {cached * 1e3:.0f} ms cached,"
