@@ -156,7 +156,8 @@ class Tile(NamedTuple):
                 weights = [bitcast(x & 0x0F0F0F0F, int8) - 8 for x in weights]
             add_products(sums, words, weights, lambda *parts: dot_bytes(*parts, nibbles))
         elif layout.inputs.native:
-            pairs = [convert(load(at, lanes=2 * LANES), uint16) >> shift for at, shift in places]
+            signed = [load(bitcast(at, int8), lanes=2 * LANES) for at, _ in places]
+            pairs = [convert(x, uint16) >> at[1] for x, at in zip(signed, places, strict=True)]
             add_products(sums, words, [_to_bfloat16(layout, x) for x in pairs], dot_bfloat16)
         else:
             pairs = [load(bitcast(at, uint16)) >> shift for at, shift in places]
@@ -203,12 +204,13 @@ def _to_floats(layout: Layout, codes: Staged) -> Staged:
 
 
 def _to_bfloat16(layout: Layout, codes: Staged) -> Staged:
-    """As `_to_floats`, for twice as many lanes of uint16."""
+    """As `_to_floats`, for twice as many lanes of uint16 that hold sign-extended bytes."""
     if layout.bits == 4:
         return look_up_words(_bfloat16_bits(NIBBLE_VALUES[layout.codes]), codes)
-    size = codes & 0x7F
-    subnormal = look_up_words(_bfloat16_bits(tuple(code / 512 for code in range(16))), size)
-    return select(size < 8, subnormal, (size << 4) + (120 << 7)) | (codes << 8) & 0x8000
+    # Shifted into place, a code lacks only the exponent's bias, or more if it is subnormal.
+    subnormals = _bfloat16_bits(tuple(code / 512 for code in range(8)))
+    lacking = look_up_words([bits - (code << 4) for code, bits in enumerate(subnormals)] * 2, codes)
+    return (codes << 4 & 0x87F0) + select(codes & 0x78 == 0, lacking, 120 << 7)
 
 
 def _bfloat16_bits(values: tuple[float, ...]) -> list[int]:

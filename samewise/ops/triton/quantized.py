@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samewise.contracts.schemes import Scheme
 from samewise.ops.triton import rounding
-from samewise.ops.triton.elementwise import decode_e4m3
+from samewise.ops.triton.elementwise import decode_e4m3, dot
 from samewise.ops.triton.launch import COMPILED, begin, gpu, launch
 from samewise.ops.triton.rounding import rotate
 from samewise.ops.triton.tiles import ProductTile
@@ -68,7 +68,7 @@ def sum_codes(
         else:
             weights = _unpack(w, w_scales, columns, start, K, CODES, BLOCK, RAGGED, DEPTH)
             values = tl.load(inputs, inside, 0.0)
-            total = tl.dot(weights.to(operand), values, total, input_precision="ieee")
+            total = dot(weights.to(operand), values, total)
     result = total.to(tl.float32)
     if not BLOCK:
         result *= tl.load(w_scales + columns)[:, None]
@@ -82,7 +82,7 @@ def _dot_e4m3(a, b):
     if COMPILED:
         return tl.dot(a.to(tl.float8e4nv, bitcast=True), b.to(tl.float8e4nv, bitcast=True))
     else:
-        return tl.dot(decode_e4m3(a), decode_e4m3(b))
+        return dot(decode_e4m3(a), decode_e4m3(b), 0.0)
 
 
 @triton.jit
