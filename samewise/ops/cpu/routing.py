@@ -45,10 +45,10 @@ def route(launcher: Launcher, logits: Tensor, routing: Routing) -> tuple[Tensor,
     chosen = launcher.empty(len(logits), routing.top_k, dtype=torch.int32)
     weights = launcher.empty(len(logits), routing.top_k)
     arguments = _Route(
-        *(row_items(launcher, logits, logits.shape[1] * routing.top_k), logits),
-        *(routing.score == "softmax", routing.normalize, routing.scale, routing.bias),
-        *(routing.groups, routing.top_groups, routing.group_top, chosen, weights),
-    )
+        row_items(launcher, logits, logits.shape[1] * routing.top_k), logits,
+        routing.score == "softmax", routing.normalize, routing.scale, routing.bias,
+        routing.groups, routing.top_groups, routing.group_top, chosen, weights,
+    )  # fmt: skip
     launcher.launch(_route, arguments)
     return chosen, weights
 
