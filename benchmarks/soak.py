@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--requests", type=int, default=100, help="different ones")
-    parser.add_argument("--pool-tokens", type=int, default=1024)
+    parser.add_argument("--pool-tokens", type=int, default=512)
     options = parser.parse_args()
 
     with Server(options.model, max_total_tokens=options.pool_tokens) as server:

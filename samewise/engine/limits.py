@@ -6,6 +6,7 @@ from samewise.contracts.errors import RequestError
 from samewise.contracts.messages import Generate
 
 BODY_BYTES = 16 * 2**20
+FIELDS = 256  # of one object in a request
 CHOICES = 128  # n
 SEQUENCES = 2048  # prompts times n, in one HTTP request
 STOPS = 64

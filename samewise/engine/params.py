@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -46,6 +47,8 @@ class Fields(BaseModel):
     def _drop_unset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > limits.FIELDS:  # each unknown one would cost an error of its own
+            raise ValueError(f"an object may have at most {limits.FIELDS} fields")
         return {
             name: value
             for name, value in data.items()
@@ -72,7 +75,7 @@ class SamplingParams(Fields):
 
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, _Bias] = Field({}, max_length=limits.LOGIT_BIASES)
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict)
 
     stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOPS)] = []
     stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS)
@@ -88,6 +91,14 @@ class SamplingParams(Fields):
     speculative_num_draft_tokens: DraftTokens | None = None
     cache_salt: Name | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=1)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, biases: Any) -> Any:
+        """Pydantic would check every entry before it counted them."""
+        if isinstance(biases, dict) and len(biases) > limits.LOGIT_BIASES:
+            raise ValueError(f"at most {limits.LOGIT_BIASES} entries")
+        return biases
 
     @cached_property
     def constraint(self) -> str | None:

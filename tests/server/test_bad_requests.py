@@ -23,6 +23,8 @@ BAD_ANYWHERE = [
     ({"logit_bias": {"60000": 1}}, "logit_bias"),
     ({"logit_bias": {"-1": 1}}, "logit_bias"),
     ({"logit_bias": {"5": 1e300}}, "logit_bias"),
+    ({"logit_bias": dict.fromkeys(range(5000), 1)}, f"logit_bias: .*{limits.LOGIT_BIASES}"),
+    (dict.fromkeys(map(str, range(300)), 1), f"{limits.FIELDS} fields"),
     ({"stop_token_ids": [2**70]}, "stop_token_ids"),
     ({"temperature": float("nan")}, "temperature"),
     ({"temperature": float("inf")}, "temperature"),
@@ -154,6 +156,6 @@ def test_schemathesis_finds_no_server_error(server, mode):
         @given(operation.as_strategy(generation_mode=mode))
         @settings(max_examples=12, suppress_health_check=list(HealthCheck))
         def check(case):
-            case.call_and_validate(checks=[not_a_server_error])
+            case.call_and_validate(checks=[not_a_server_error], timeout=120)
 
         check()
