@@ -16,7 +16,7 @@ from samewise.ops.base import Program, Result
 from samewise.ops.cpu.arguments import to_words
 from samewise.ops.cpu.compiler import Kernel
 from samewise.ops.cpu.memory import reserve
-from samewise.ops.cpu.threads import thread_pool
+from samewise.ops.cpu.threads import CALL_WORDS, thread_pool
 
 
 class Launcher:
@@ -37,9 +37,10 @@ class Launcher:
             return torch.empty(shape, dtype=dtype)
         return self._recording.allocate(shape, dtype)
 
-    def launch(self, kernel: Kernel, arguments: tuple) -> None:
+    def launch(self, kernel: Kernel, arguments: tuple, weights: Tensor | None = None) -> None:
+        """`weights` is `[..., bytes]`, if work items read that in order: it is fetched early."""
         words = array("q", to_words(arguments, type(arguments)))
-        call = array("q", [*kernel.addresses, words.buffer_info()[0]])
+        call = array("q", [*kernel.addresses, words.buffer_info()[0], 0, 0, 0])
         if self._recording is None:
             self._threads.run(call)
             return
@@ -48,6 +49,8 @@ class Launcher:
         if recording.calls is None:
             recording.calls = array("q")
             recording.segments.append(partial(self._threads.run, recording.calls))
+        if weights is not None:
+            _announce(recording.calls, weights)
         recording.calls.extend(call)
 
     def outside(self, fill: Callable[[Tensor, Tensor], None], x: Tensor, channels: int) -> Tensor:
@@ -72,6 +75,15 @@ class Launcher:
             return result
 
         return Program(replay)
+
+
+def _announce(calls: array, weights: Tensor) -> None:
+    """Make `weights` the next ones for the calls that have none yet."""
+    size = weights.shape[-1]
+    for end in range(len(calls), 0, -CALL_WORDS):
+        if calls[end - 3]:
+            break
+        calls[end - 3 : end] = array("q", [weights.data_ptr(), weights.numel() // size, size])
 
 
 class _Recording:

@@ -14,17 +14,17 @@ from samewise.ops.cpu.arguments import Bytes, Floats, Ints, Rows, present, row
 from samewise.ops.cpu.compiler import Kernel, helper
 from samewise.ops.cpu.functions import FUNCTIONS, SWIGLU_OAI, activate
 from samewise.ops.cpu.launcher import Launcher
-from samewise.ops.cpu.matrix import Format, Matrix
+from samewise.ops.cpu.matrix import MAX_BLOCK_ROWS, Format, Matrix
 from samewise.ops.cpu.staging import Staged
 from samewise.ops.cpu.threads import memo
 from samewise.ops.cpu.tile import PANEL
 from samewise.ops.cpu.vectors import LANES, bitcast, load, maximum, minimum, splat, store
 
-# With few rows, memory is as slow as the arithmetic and must never rest. So the tiles take turns
-# on slices of the panel that fit the first-level cache, and fetch the next slice between them.
-_SLICE_BYTES = 8 << 10  # for two tiles, and twice that for more
-_MAX_SLICED_ROWS = 36
-_SUMS_BYTES = 4 * PANEL * _MAX_SLICED_ROWS  # at the start of scratch; the prepared rows follow
+# A block's tiles take turns on a slice of the panel, and fetch the next slice between them. With
+# few rows memory must never rest, which it manages only with slices that fit the first-level cache.
+_SLICE_BYTES = 7 << 10
+_SLICE_SIZES = 1, 2, 3, 3, 3, 3, 18  # in `_SLICE_BYTES`, by the number of tiles
+_SUMS_BYTES = 4 * PANEL * MAX_BLOCK_ROWS  # at the start of scratch; the prepared rows follow
 
 
 class Groups(NamedTuple):
@@ -76,7 +76,7 @@ def multiply(
         *(matrix.operand_bytes, matrix.block_rows, _slice_depth(matrix), matrix.bias, matrix.scale),
         *(FUNCTIONS.index(activation.function), activation.gated, activation.limit),
     )
-    launcher.launch(_product_kernel(matrix.format), arguments)
+    launcher.launch(_product_kernel(matrix.format), arguments, None if groups else matrix.panels)
     return out
 
 
@@ -151,10 +151,8 @@ def _product_kernel(format: Format) -> Kernel:
         weights = a.weights + panel * a.panel_bytes
         tiles = -(-rows // height)
         low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
-        sliced = tiles > 1 and rows <= _MAX_SLICED_ROWS
-        cut = (
-            min(a.slice_depth * (1 if rows < 2 * height - 1 else 2), a.depth) if sliced else a.depth
-        )
+        cut = a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1]
+        cut = min(cut, a.depth) if tiles > 1 else a.depth
         channel_bytes = a.panel_bytes / a.depth
         lead = int(cut * channel_bytes) if tiles > 1 else _SLICE_BYTES
         for start in range(0, a.depth, cut):
@@ -162,7 +160,7 @@ def _product_kernel(format: Format) -> Kernel:
             ahead = weights + (int(start * channel_bytes) + lead)
             share, done = int((channels[1] - start) * channel_bytes / tiles), 0
             for tile in range(tiles):
-                count, out = low + (tile < taller), sums + (done * PANEL if sliced else 0)
+                count, out = low + (tile < taller), sums + (done * PANEL if cut < a.depth else 0)
                 multiply_tile(
                     count, operands + done * a.operand_bytes, a.operand_bytes, weights, a.depth,
                     channels, out, ahead + tile * share, share,

@@ -14,6 +14,7 @@ from samewise.ops.cpu.arguments import Bytes, Floats
 from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.memory import Arena, round_up
 from samewise.ops.cpu.staging import Staged, loop, primitive
+from samewise.ops.cpu.threads import SCRATCH_BYTES
 from samewise.ops.cpu.tile import (
     ELEMENTS,
     HEIGHT,
@@ -29,8 +30,7 @@ from samewise.ops.cpu.vectors import LANES, bitcast, load, store
 from samewise.ops.specs import Activation
 from samewise.ops.weights import Weight
 
-_BLOCK_BYTES = 384 << 10  # of prepared rows: they share the second-level cache with two panels
-_MAX_BLOCK_ROWS = 132
+MAX_BLOCK_ROWS = 132
 
 
 class Format(NamedTuple):
@@ -62,8 +62,8 @@ class Matrix:
     @property
     def block_rows(self) -> int:
         """The most rows that a thread prepares at once."""
-        height = self.format.height
-        return max(min(_BLOCK_BYTES // self.operand_bytes, _MAX_BLOCK_ROWS) // height, 1) * height
+        rows = min(SCRATCH_BYTES // 2 // self.operand_bytes, MAX_BLOCK_ROWS)
+        return rows - rows % self.format.height
 
 
 def by_panel(x: Tensor, gated: bool) -> Tensor:

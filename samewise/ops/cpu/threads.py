@@ -12,23 +12,27 @@ from functools import cache
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.types import int64
+from numba.types import int64, uint8
 
 from samewise.ops.cpu.arguments import Bytes, Longs
 from samewise.ops.cpu.compiler import helper, machine_code
 from samewise.ops.cpu.memory import LINE, reserve_tensor
 from samewise.ops.cpu.staging import Staged, Value, builder, call, lift, llvm_type, primitive
-from samewise.ops.cpu.vectors import address_of, bitcast, pause, pointer_to
+from samewise.ops.cpu.vectors import address_of, bitcast, pause, pointer_to, prefetch
 
 SCRATCH_BYTES = 32 << 20  # of each thread's own memory, which kernels use as they like
-CALL_WORDS = 3  # the addresses of a kernel's plan, its run and its arguments
+# A call is the addresses of a kernel's plan, its run and its arguments. Then come the weights that
+# are read next after it: their address, their number of work items, and an item's bytes.
+CALL_WORDS = 6
 
 # The shared words, spaced so that no two lie in one pair of cache lines. A call that is open has
 # the state `serial * _MAX_ITEMS + items`; with no items, the list has ended.
 _SPACING = 16
 _STATE, _CALL, _END, _DONE, _ASLEEP, _MUTEX, _CONDITION, _CURSORS = range(0, 8 * _SPACING, _SPACING)
+_WEIGHTS = _CALL + 1
 _MAX_ITEMS = 1 << 24
 _SPINS = 4000  # about 0.1 ms
+_FETCHING_SPINS = 256
 
 
 @primitive
@@ -85,6 +89,8 @@ def _open_next_call(shared: Longs, threads: int, scratch: Bytes) -> None:
     while items == 0 and shared[_CALL] != shared[_END]:
         words = pointer_to(shared[_CALL], int64)
         shared[_CALL] = address_of(words + CALL_WORDS)
+        for word in range(3):
+            shared[_WEIGHTS + word] = words[3 + word]
         items = _invoke(words[0], words[2], threads)
         if items == 1 or threads == 1:
             memo(scratch)[0] = -1
@@ -128,11 +134,18 @@ def _work(shared: Longs, state: int, thread: int, threads: int, scratch: Bytes) 
 
 
 @helper
-def _await_change(shared: Longs, state: int) -> None:
-    for _ in range(_SPINS):
+def _await_change(shared: Longs, state: int, thread: int, threads: int) -> None:
+    """Meanwhile keep memory busy with the start of this thread's next share of weights."""
+    weights, items, item_bytes = shared[_WEIGHTS], shared[_WEIGHTS + 1], shared[_WEIGHTS + 2]
+    ahead = pointer_to(weights + items * thread // threads * item_bytes, uint8)
+    for turn in range(_SPINS):
         if _read(shared + _STATE) != state:
             return
-        pause()
+        if weights and turn < _FETCHING_SPINS:
+            for line in range(turn * 16, turn * 16 + 16):
+                prefetch(ahead + line * LINE)
+        else:
+            pause()
     # Giving up the core also lets the system move a preempted thread onto it.
     _lock(shared + _MUTEX)
     while True:
@@ -156,7 +169,7 @@ def _serve(shared: Longs, thread: int, threads: int, scratch: Bytes, calls: int,
             return
         finished = _work(shared, state, thread, threads, scratch)
         if not finished:
-            _await_change(shared, state)
+            _await_change(shared, state, thread, threads)
 
 
 class ThreadPool:
