@@ -15,7 +15,7 @@ NIBBLE_VALUES = {
 SMALLEST_PEAK = 1e-30  # stands in for zero, so that an all-zero block has a usable scale
 _TOP_EXPONENTS = {"e4m3": 8, "e2m1": 2}
 _INT4_PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0)  # where a block's largest value may land
-_CHUNK = 1 << 17  # elements encoded at a time on a CPU, so that temporaries stay in its cache
+_CHUNK = 1 << 17  # elements that a CPU thread encodes at a time, which stay in its cache
 
 
 def quantize(tensor: Tensor, scheme: Scheme) -> Weight:
@@ -24,7 +24,7 @@ def quantize(tensor: Tensor, scheme: Scheme) -> Weight:
     if channels % scheme.channel_multiple:
         raise ValueError(f"{scheme.name} cannot hold rows of {channels} channels")
     rows = tensor.reshape(-1, channels)
-    step = max(1, _CHUNK // channels) if tensor.is_cpu else len(rows)
+    step = max(1, _CHUNK * torch.get_num_threads() // channels) if tensor.is_cpu else len(rows)
     parts = [_encode(chunk, scheme) for chunk in rows.split(step)]
     values, scales = (
         torch.cat(part).view(*tensor.shape[:-1], -1) for part in zip(*parts, strict=True)
