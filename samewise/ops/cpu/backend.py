@@ -162,6 +162,3 @@ class CpuOps(Ops):
 
     def record(self, function: Callable[[], Result], rows: Tensor, pool: str) -> Program[Result]:
         return self.launcher.record(function, rows, pool)
-
-
-CpuOps.__abstractmethods__ = frozenset()  # until every op has landed

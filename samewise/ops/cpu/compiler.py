@@ -4,6 +4,7 @@ Numba's own cache misses a change in another file, and needs its whole compiler 
 is keyed on everything that a function reaches, and loads with LLVM alone.
 """
 
+import dis
 import hashlib
 import os
 import sys
@@ -148,15 +149,19 @@ def _parts_of_class(cls: type) -> list[Any]:
 def _parts_of_function(function: FunctionType) -> list[Any]:
     if function.__module__ in (staging.__name__, arguments.__name__):
         return [function.__name__]  # the toolchain's description has their source
-    names = _names(function.__code__)
+    names = _loaded(function.__code__, ("LOAD_GLOBAL",))
     reached = [function.__globals__[name] for name in names if name in function.__globals__]
     reached += [cell.cell_contents for cell in function.__closure__ or ()]
     for module in [each for each in reached if isinstance(each, ModuleType)]:
         if _is_ours(module.__name__):
-            reached += [getattr(module, name) for name in names if hasattr(module, name)]
+            attributes = _loaded(function.__code__, ("LOAD_ATTR", "LOAD_METHOD"))
+            reached += [getattr(module, name) for name in attributes if hasattr(module, name)]
     return [function.__code__, function.__defaults__, function.__annotations__, reached]
 
 
-def _names(code: CodeType) -> list[str]:
-    nested = (_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
-    return [*code.co_names, *(name for names in nested for name in names)]
+@cache
+def _loaded(code: CodeType, instructions: tuple[str, ...]) -> list[str]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname in instructions]
+    for inner in code.co_consts:
+        names += _loaded(inner, instructions) if isinstance(inner, CodeType) else []
+    return names

@@ -71,11 +71,11 @@ def multiply(
         raise ValueError(f"{x.shape[1]} channels do not fit a matrix of depth {matrix.depth}")
     activation = matrix.activation
     arguments = _Product(
-        *(launcher.live(x), groups or Groups(None, None, None), x, residual, out),
-        *(matrix.panels, stack, panels, panel_bytes, matrix.width, matrix.depth),
-        *(matrix.operand_bytes, matrix.block_rows, _slice_depth(matrix), matrix.bias, matrix.scale),
-        *(FUNCTIONS.index(activation.function), activation.gated, activation.limit),
-    )
+        launcher.live(x), groups or Groups(None, None, None), x, residual, out,
+        matrix.panels, stack, panels, panel_bytes, matrix.width, matrix.depth,
+        matrix.operand_bytes, matrix.block_rows, _slice_depth(matrix), matrix.bias, matrix.scale,
+        FUNCTIONS.index(activation.function), activation.gated, activation.limit,
+    )  # fmt: skip
     launcher.launch(_product_kernel(matrix.format), arguments, None if groups else matrix.panels)
     return out
 
@@ -179,7 +179,7 @@ class _Lookup(NamedTuple):
     weights: Bytes
     panel_bytes: int
     first: int
-    count: int
+    held: int
     scale: float
 
 
@@ -201,7 +201,7 @@ def _lookup_kernel(format: Format) -> Kernel:
 
     def lookup(a: _Lookup, item: int, scratch: Bytes) -> None:
         index, out, depth = a.tokens[item] - a.first, row(a.out, item), a.out.width
-        held = 0 <= index < a.count
+        held = 0 <= index < a.held
         if held:
             unpack(a.weights + index // PANEL * a.panel_bytes, index % PANEL, depth, out)
         for at in range(0, depth, LANES):

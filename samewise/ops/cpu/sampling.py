@@ -73,13 +73,12 @@ def sample(launcher: Launcher, logits: Tensor, picks: SamplingBatch) -> Sampled:
         launcher.empty(rows, MAX_TOP_LOGPROBS),
     )
     arguments = _Sample(
-        *(RowItems(launcher.live(logits), 1), logits),
-        *(picks.temperature, picks.top_k, picks.top_p, picks.min_p, picks.noise_keys),
-        *(picks.positions, picks.forced, picks.top_logprobs),
-        *(picks.adjustment_starts, picks.adjustments),
-        *(picks.mask_rows, picks.masks, picks.masks.stride(0)),
-        *out,
-    )
+        RowItems(launcher.live(logits), 1), logits,
+        picks.temperature, picks.top_k, picks.top_p, picks.min_p, picks.noise_keys,
+        picks.positions, picks.forced, picks.top_logprobs,
+        picks.adjustment_starts, picks.adjustments,
+        picks.mask_rows, picks.masks, picks.masks.stride(0), *out,
+    )  # fmt: skip
     launcher.launch(_sample, arguments)
     return out
 

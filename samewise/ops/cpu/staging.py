@@ -75,7 +75,7 @@ class Value:
         builder().store(lift(value, self.dtype).code, (self + index).code)
 
     def __neg__(self) -> "Value":
-        return self * -1  # type: ignore[operator]
+        return self.arithmetic("mul", -1)
 
     def __add__(self, other: Staged) -> "Value":
         if isinstance(self.kind, types.CPointer):

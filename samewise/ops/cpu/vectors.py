@@ -114,7 +114,7 @@ def load(pointer: Staged, count: Staged = None, fill: Staged = 0, lanes: int = L
     if count is None:
         return Value(builder().load(address, align=1), kind)
     result = Variable(lift(fill, kind))
-    with builder().if_else((lift(count) >= LANES).code, likely=True) as (whole, part):
+    with builder().if_else(lift(count).compare(">=", LANES).code, likely=True) as (whole, part):
         with whole:
             result.value = load(pointer)
         with part:
@@ -131,7 +131,7 @@ def store(pointer: Staged, x: Staged, count: Staged = None) -> None:
     if count is None:
         builder().store(x.code, address, align=1)
         return
-    with builder().if_else((lift(count) >= LANES).code, likely=True) as (whole, part):
+    with builder().if_else(lift(count).compare(">=", LANES).code, likely=True) as (whole, part):
         with whole:
             store(pointer, x)
         with part:
