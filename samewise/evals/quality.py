@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,8 @@ def measure_quality(
 
 
 def _resolve_baseline(candidate: Context, args: ServerArgs, path: str | None) -> Context:
-    plain = replace(args, quantization=None, quantization_rules=None, kv_cache_dtype=None)
+    unset: dict[str, Any] = dict.fromkeys(("quantization", "quantization_rules", "kv_cache_dtype"))
+    plain = replace(args, **unset)
     if path is not None:
         plain = replace(plain, model_path=path, revision=None)
     baseline = resolve(plain)

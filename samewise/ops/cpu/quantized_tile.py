@@ -5,6 +5,7 @@ for each step. With four bits, the panel's second half of columns takes the byte
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -154,7 +155,7 @@ class Tile(NamedTuple):
             weights = [load(bitcast(at, uint32)) >> shift for at, shift in places]
             if nibbles:
                 weights = [bitcast(x & 0x0F0F0F0F, int8) - 8 for x in weights]
-            add_products(sums, words, weights, lambda *parts: dot_bytes(*parts, nibbles))
+            add_products(sums, words, weights, partial(dot_bytes, nibbles=nibbles))
         elif layout.inputs.native:
             signed = [load(bitcast(at, int8), lanes=2 * LANES) for at, _ in places]
             pairs = [convert(x, uint16) >> at[1] for x, at in zip(signed, places, strict=True)]

@@ -13,6 +13,7 @@ from numba.types import int32
 from samewise.ops.cpu import dots, staging, vectors
 
 AVX2 = "sse2,avx,avx2,fma,f16c"
+INTEGERS = "cpu and not float32 and (int8 or int4 or saturate)"
 ROUTES = {
     "avx2": AVX2,
     "avxvnni": f"{AVX2},avxvnni",
@@ -21,15 +22,20 @@ ROUTES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("route", ROUTES)
-def test_the_products_tests_pass_on_a_narrower_x86(route):
+@pytest.mark.parametrize(
+    ("route", "chosen"),
+    [
+        ("avx2", f"{INTEGERS} and not lookups"),
+        pytest.param("avx2", "cpu", marks=pytest.mark.slow),
+        *(pytest.param(route, INTEGERS, marks=pytest.mark.slow) for route in list(ROUTES)[1:]),
+    ],
+)
+def test_the_products_tests_pass_on_a_narrower_x86(route, chosen):
     features = ROUTES[route].split(",")
     if not vectors.FEATURES.issuperset(features):
         pytest.skip("this CPU lacks the route's instructions")
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+" + ",+".join(features)}
     tests = Path(__file__).parents[1] / "test_quantized.py"
-    chosen = "cpu and not float32" + ("" if route == "avx2" else " and (int8 or int4 or saturate)")
     command = [sys.executable, "-m", "pytest", "-qx", "-m", "not slow", tests, "-k", chosen]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
