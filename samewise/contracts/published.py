@@ -11,7 +11,8 @@ from samewise.contracts.errors import ConfigError
 from samewise.contracts.schemes import SCHEMES, Scheme
 
 SMALLEST_BLOCK = 32
-_BLOCKS = (SMALLEST_BLOCK, 64, 128, 256)
+_FP8_BLOCKS = (SMALLEST_BLOCK, 64, 128)  # a GPU holds a whole block in one tile
+_GROUPS = (0, *_FP8_BLOCKS, 256)
 
 
 class Published(Struct, frozen=True, kw_only=True):
@@ -68,7 +69,7 @@ def _block_fp8(settings: Mapping[str, Any]) -> Published:
         if (settings.get(key) or supported) != supported:
             _refuse(f"fp8 with {key}={settings[key]}")
     block = settings.get("weight_block_size")
-    if not block or block[1] not in _BLOCKS:
+    if not block or block[1] not in _FP8_BLOCKS:
         _refuse(f"fp8 with weight_block_size={block}")
     scheme = replace(SCHEMES["fp8"], weight_block=block[1], activation_block=block[1])
     return Published(method="fp8", scheme=scheme, block_rows=block[0], ignored=_skipped(settings))
@@ -122,7 +123,7 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Published:
         case "float8 per channel" | "float8 per tensor", "float8 per token", "float-quantized":
             scheme = replace(SCHEMES["fp8"], name="w8a8_fp8", aliases=(), weight_block=0)
         case "int4 per group" | "int4 per channel", "unquantized", "pack-quantized":
-            if block not in (0, *_BLOCKS):
+            if block not in _GROUPS:
                 refuse(f"group_size={block}")
             scheme = Scheme(name="w4a16", weight_format="int4", weight_block=block)
         case _:
