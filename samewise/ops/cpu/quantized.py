@@ -11,7 +11,7 @@ from samewise.ops.cpu import rounding
 from samewise.ops.cpu.arguments import Bytes, Floats
 from samewise.ops.cpu.compiler import helper
 from samewise.ops.cpu.matrix import Format, by_panel, plain_format
-from samewise.ops.cpu.memory import Arena, round_up
+from samewise.ops.cpu.memory import LINE, Arena, round_up
 from samewise.ops.cpu.quantized_tile import Layout, Tile
 from samewise.ops.cpu.staging import Staged, primitive
 from samewise.ops.cpu.tile import BFLOAT16, FLOAT32, PANEL, Lookahead, Sums, emit_tile
@@ -96,11 +96,11 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
 
         def accumulate(totals: Sums, vectors: range) -> None:
             inputs = [operands + row * stride for row in range(len(totals))]
-            lookahead = Lookahead(ahead, ahead_bytes, end - first, layout.step_bytes // 64)
+            lookahead = Lookahead(ahead, ahead_bytes, end - first, layout.step_bytes // LINE)
             tile = Tile(layout, panel, depth, vectors, inputs, lookahead.tick)
-            tile.accumulate(totals, first, end, channels[1] == depth, out)
+            tile.accumulate(totals, first, end, channels[1] == depth)
 
-        emit_tile(rows, out, PANEL, accumulate, resume=channels[0] > 0)
+        emit_tile(rows, out, PANEL, accumulate, channels[0] > 0, layout.height, layout.budget)
 
     @primitive
     def decode(panel: Staged, column: Staged, channel: Staged) -> Staged:
@@ -112,4 +112,4 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
             out[channel] = decode(panel, column, channel)
         rounding.rotate(out, depth, max_rotation, out)
 
-    return Format(prepare, multiply, unpack, layout.block or layout.step)
+    return Format(prepare, multiply, unpack, layout.block or layout.step, layout.height)

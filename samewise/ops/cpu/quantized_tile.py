@@ -15,8 +15,8 @@ from numba.types import float32, int8, int32, uint8, uint16, uint32
 from samewise.ops.cpu.dots import dot_bytes, input_offset, look_up_words
 from samewise.ops.cpu.functions import from_e4m3
 from samewise.ops.cpu.rounding import input_scale
-from samewise.ops.cpu.staging import Staged, Variable, builder, loop, when
-from samewise.ops.cpu.tile import PANEL, Element, Sums, add_products
+from samewise.ops.cpu.staging import Staged, Variable, loop, when
+from samewise.ops.cpu.tile import HEIGHT, PANEL, Element, Sums, add_products
 from samewise.ops.cpu.vectors import (
     LANES,
     SUM_VECTORS,
@@ -30,7 +30,6 @@ from samewise.ops.cpu.vectors import (
     minimum,
     select,
     splat,
-    store,
 )
 from samewise.ops.encoding import NIBBLE_VALUES
 
@@ -63,6 +62,16 @@ class Layout(NamedTuple):
     def opening_bytes(self) -> int:
         return 4 * PANEL if self.offset else 0
 
+    @property
+    def budget(self) -> int:
+        """The tile's sums. With blocks, each needs a second register for its scaled total."""
+        return SUM_VECTORS // 2 if self.block else SUM_VECTORS
+
+    @property
+    def height(self) -> int:
+        """Integers unpack so cheaply that lower tiles beat narrower ones."""
+        return HEIGHT // 2 if self.block and not self.inputs else HEIGHT
+
     def locate(self, panel: Staged, block: Staged) -> tuple[Staged, Staged]:
         """A block's scales and codes."""
         header = PANEL * self.scale_bytes
@@ -91,12 +100,10 @@ class Tile(NamedTuple):
     operands: list[Staged]
     tick: Callable[[], None]
 
-    def accumulate(
-        self, totals: Sums, first: Staged, end: Staged, is_last: Staged, out: Staged
-    ) -> None:
-        """Add steps `first` to `end`. `out` is where the totals belong in memory."""
+    def accumulate(self, totals: Sums, first: Staged, end: Staged, is_last: Staged) -> None:
+        """Add steps `first` to `end`."""
         if self.layout.block:
-            self._sum_blocks(totals, first, end, out)
+            self._sum_blocks(totals, first, end)
         else:
             self._sum_row(totals, first, end, is_last)
         if self.layout.inputs is None:
@@ -119,26 +126,15 @@ class Tile(NamedTuple):
         with when(is_last):
             self._scale(totals, sums, scales, lambda part, scale, _: part * scale)
 
-    def _sum_blocks(self, results: Sums, first: Staged, end: Staged, out: Staged) -> None:
-        layout, totals = self.layout, results
-        if 2 * len(results) * len(self.vectors) > SUM_VECTORS:
-            totals = [
-                [
-                    _InMemory(out + (index * PANEL + vector * LANES), result.value)
-                    for vector, result in zip(self.vectors, row, strict=True)
-                ]
-                for index, row in enumerate(results)
-            ]
+    def _sum_blocks(self, totals: Sums, first: Staged, end: Staged) -> None:
+        layout = self.layout
         size, zero = layout.block // layout.step, splat(0, float32 if layout.inputs else int32)
         for block in loop(first // size, (end + (size - 1)) // size):
             scales, codes = layout.locate(self.panel, block)
             sums = [[Variable(zero) for _ in row] for row in totals]
             for step in loop(0, minimum(end - block * size, size) if layout.partial else size):
                 self._step(sums, block * size + step, codes + step * layout.step_bytes)
-            builder().fence("acquire", "singlethread")  # keeps `_InMemory` out of registers
             self._scale(totals, sums, scales, fma)
-        for result, total in zip(chain(*results), chain(*totals), strict=True):
-            result.value = total.value
 
     def _scale(self, totals: Sums, sums: Sums, scales: Staged, combine: Callable) -> None:
         for at, vector in enumerate(self.vectors):
@@ -168,21 +164,6 @@ class Tile(NamedTuple):
                 add_products(sums, inputs, weights, lambda total, a, b: fma(a, b, total))
         if self.vectors.start == 0:
             self.tick()
-
-
-class _InMemory(Variable):
-    """A total that has no register. LLVM would spill it unaligned, which costs far more."""
-
-    def __init__(self, place: Staged, first: Staged) -> None:
-        self.place, self.value = place, first
-
-    @property
-    def value(self) -> Staged:
-        return load(self.place)
-
-    @value.setter
-    def value(self, new: Staged) -> None:
-        store(self.place, new)
 
 
 def _load_scales(layout: Layout, scales: Staged, column: Staged) -> Staged:
