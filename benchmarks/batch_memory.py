@@ -1,6 +1,7 @@
 """Peak memory of `samewise batch` for a short and a long file: python benchmarks/batch_memory.py
 
-The model is tiny and its pool is fixed, so that only the job's own memory can differ.
+The model is tiny and its pool is fixed, so that the prefix cache cannot differ. Each prompt has a
+new word, which fills the tokenizer's cache of 10,000 words in each thread.
 """
 
 import json

@@ -1,7 +1,9 @@
 """One line of a job, and its result. A result depends on the line and the settings alone."""
 
 import hashlib
+import json
 import logging
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -37,15 +39,13 @@ class _Request(Struct):
     method: Literal["POST", "post"] = "POST"
 
 
-class _Named(Struct):
-    custom_id: str | int
-
-
 def custom_id_of(text: str) -> str | None:
-    try:
-        return str(msgspec.json.decode(text, type=_Named).custom_id)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return None
+    """Leniently, so that a line with a NaN or a stray byte is refused under its own name."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"custom_id": str() | int() as name}:
+                return str(name).encode(errors="replace").decode()
+    return None
 
 
 class Job:

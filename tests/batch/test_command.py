@@ -51,7 +51,7 @@ def test_each_line_gets_a_result_or_an_error_in_its_place(finished):
         ("chat", 200, None),
         ("route", 400, "url must be"),
         ("no body", None, "`body`"),
-        (None, None, "not UTF-8"),
+        ("latin-1", None, "not UTF-8"),
         (None, None, "not a batch request"),
         ("seed a", 200, None),
         ("seed b", 200, None),
