@@ -1,4 +1,4 @@
-"""Check and time the GPU back ends: offline, on random weights, in under 8 minutes.
+"""Check and time the GPU back ends, offline and on random weights.
 
     python benchmarks/gpu_report.py [--output report.json] [PART...]
 

@@ -39,12 +39,13 @@ class FlashInferOps(TritonOps):
         return wrapper.run(self.operand(q), cache)
 
     def _wrapper(self, kind: LayerKind, batch: Batch) -> Wrapper:
-        wrapper_type = LatentWrapper if kind.declared.value_in_key else PagedWrapper
+        latent = kind.declared.value_in_key
+        wrapper_type: type[Wrapper] = LatentWrapper if latent else PagedWrapper
         if self.is_graphed(batch):
             return wrapper_type(kind, self._workspace, batch)
         if kind not in self._shared:
             path = BACKENDS["flashinfer"].mla_prefill(gpu().sm, self.settings.deterministic)
-            if wrapper_type is LatentWrapper and path == "chunked":
+            if latent and path == "chunked":
                 wrapper_type = ChunkedLatentWrapper
             self._shared[kind] = wrapper_type(kind, self._workspace)
         return self._shared[kind]

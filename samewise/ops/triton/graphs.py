@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -19,7 +20,7 @@ def bucket(rows: int) -> int:
 class Recorder:
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
-        self._pools: dict[str, tuple[int, int]] = defaultdict(torch.cuda.graph_pool_handle)
+        self._pools: dict[str, Any] = defaultdict(torch.cuda.graph_pool_handle)
 
     def capture(self, function: Callable[[], Result], pool: str) -> Program[Result]:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache first.

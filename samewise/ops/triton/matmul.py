@@ -95,7 +95,7 @@ def matmul(
     column_tiles = triton.cdiv(matrix.columns, tile.columns)
 
     x_blocks = w_blocks = None
-    aligned = (depth | x.stride(0) | x.storage_offset()) % 8 == 0
+    aligned = (depth | x.stride(0) | int(x.storage_offset())) % 8 == 0
     if tile.bulk and not scheme and aligned and values.ndim == 2:
         x_blocks = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
         w_blocks = TensorDescriptor.from_tensor(values, [tile.columns, tile.depth])

@@ -2,7 +2,7 @@
 
 A tile decides which matrix instruction runs, and only hardware can show that two instructions
 round alike. So the tile follows the row count only on an SM in `SAME_BITS`, or when determinism is
-off. `benchmarks/gpu_report.py` checks whether a GPU belongs there.
+off. `docs/gpu.md` says how to check that a GPU belongs there.
 """
 
 from functools import cache
@@ -13,7 +13,7 @@ import triton
 
 from samewise.ops.triton.launch import gpu
 
-SAME_BITS = {90}
+SAME_BITS: set[int] = set()
 
 
 class ProductTile(NamedTuple):
@@ -34,22 +34,34 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+def _tiles(*shapes: tuple) -> list[ProductTile]:
+    return [ProductTile(*shape) for shape in shapes]
+
+
 _MOST = 2**31
+_ROOMY_SMS = (90, 100)  # with 227 KiB of shared memory
 _SMALL = ProductTile(32, 32, 32, 4, 2)  # without matrix instructions: float32, and SM 75
 _INTERPRETED = ProductTile(16, 128, 128, 4, 1)
 
 # For up to this many rows, the first tile that gives most processors a program, or else the last.
 _ROOMY = {
-    16: [ProductTile(16, 64, 128, 4, 4), ProductTile(16, 32, 256, 4, 4)],
-    64: [ProductTile(64, 128, 64, 4, 4), ProductTile(64, 32, 128, 4, 4)],
-    _MOST: [ProductTile(128, 256, 64, 8, 3, True), ProductTile(64, 64, 128, 4, 4, True)],
+    16: _tiles((16, 64, 128, 4, 4), (16, 32, 256, 4, 5), (16, 16, 512, 4, 4)),
+    32: _tiles((32, 64, 128, 4, 4), (32, 32, 256, 4, 4), (32, 16, 256, 4, 6)),
+    64: _tiles((64, 128, 64, 4, 4), (64, 32, 256, 4, 4, True), (64, 16, 256, 4, 5, True)),
+    _MOST: _tiles(
+        (128, 256, 64, 8, 4, True),
+        (128, 128, 64, 8, 6, True),
+        (128, 64, 128, 8, 4, True),
+        (64, 64, 128, 4, 6, True),
+        (64, 32, 256, 4, 4, True),
+    ),
 }
 _COMPACT = {  # within 99 KiB of shared memory
-    16: [ProductTile(16, 64, 128, 4, 4), ProductTile(16, 32, 128, 4, 5)],
-    64: [ProductTile(64, 128, 64, 4, 4), ProductTile(64, 32, 128, 4, 4)],
-    _MOST: [ProductTile(128, 128, 64, 8, 3), ProductTile(64, 64, 64, 4, 4)],
+    16: _tiles((16, 64, 128, 4, 4), (16, 32, 128, 4, 5)),
+    64: _tiles((64, 128, 64, 4, 4), (64, 32, 128, 4, 4)),
+    _MOST: _tiles((128, 128, 64, 8, 3), (64, 64, 64, 4, 4)),
 }
-_ANY_ROWS = [ProductTile(64, 128, 64, 4, 4), ProductTile(64, 64, 64, 4, 4)]
+_ANY_ROWS = _tiles((64, 128, 64, 4, 4), (64, 64, 128, 4, 3))
 
 
 def may_follow_rows(deterministic: bool) -> bool:
@@ -64,7 +76,7 @@ def _product_table(dtype: torch.dtype, deterministic: bool) -> dict[int, list[Pr
         return {_MOST: [_SMALL]}
     if not may_follow_rows(deterministic):
         return {_MOST: _ANY_ROWS}
-    return _ROOMY if sm in (90, 100) else _COMPACT
+    return _ROOMY if sm in _ROOMY_SMS else _COMPACT
 
 
 def product_tiles(dtype: torch.dtype, deterministic: bool) -> list[ProductTile]:
@@ -90,17 +102,17 @@ def attention_tiles(
 ) -> tuple[AttentionTile, AttentionTile]:
     """The tiles for sequences with few new rows, and with many."""
     sm = gpu().sm
+    roomy = sm in _ROOMY_SMS
     if sm == 0:
-        return AttentionTile(16, 64, 4, 1), AttentionTile(16, 64, 4, 1)
-    if sm < 80 or dtype == torch.float32:
-        few = many = AttentionTile(16, 16, 4, 1)
+        few = many = both = AttentionTile(16, 64, 4, 1)
+    elif sm < 80 or dtype == torch.float32:
+        few = many = both = AttentionTile(16 if key_size <= 256 else 8, 16, 4, 1)
     elif key_size > 256:
-        few = many = AttentionTile(16, 32, 8, 3 if sm in (90, 100) else 1)
+        few = many = both = AttentionTile(16, 32, 8, 3 if roomy else 1)
     elif key_size > 128:
         few, many = AttentionTile(16, 32, 4, 3), AttentionTile(64, 32, 8, 3)
-    else:
-        few, many = AttentionTile(16, 64, 4, 3), AttentionTile(128, 64, 8, 3)
-    if may_follow_rows(deterministic):
-        return few, many
-    both = few._replace(queries=min(many.queries, 32))
-    return both, both
+        both = AttentionTile(32, 32, 8, 3)
+    else:  # a block's pages are loaded before its keys, so 5 stages keep 2 blocks on their way
+        few, many = AttentionTile(16, 64, 4, 5), AttentionTile(128, 64, 8, 5 if roomy else 3)
+        both = AttentionTile(64 if roomy else 32, 64, 4, 5)
+    return (few, many) if may_follow_rows(deterministic) else (both, both)

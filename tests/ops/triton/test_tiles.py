@@ -22,6 +22,7 @@ def test_tiles_follow_the_rows_only_where_that_was_shown_safe(tiles, sm, monkeyp
     from samewise.ops.triton.launch import Gpu
 
     monkeypatch.setattr(tiles, "gpu", lambda: Gpu(sm, 100))
+    monkeypatch.setattr(tiles, "SAME_BITS", {89, 90})
     tiles.product_tile.cache_clear()
     for columns in (64, 4096, 150_000):
         chosen = {tiles.product_tile(rows, columns, torch.float16, True) for rows in ROWS}
