@@ -19,7 +19,7 @@ import psutil
 from shapes import shape_folder
 
 ROOT = Path(__file__).parents[1]
-FAST = {"enable_deterministic_inference": False}
+FAST = {"attention_backend": "triton", "enable_deterministic_inference": False}
 FLASHINFER = {"attention_backend": "flashinfer"}
 ALL, ALONE, MANY = ("decode", "prefill", "promise", "many"), ("decode", "prefill"), ("many",)
 CHECKED = (*ALONE, "promise")
