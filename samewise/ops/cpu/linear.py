@@ -17,8 +17,17 @@ from samewise.ops.cpu.launcher import Launcher
 from samewise.ops.cpu.matrix import MAX_BLOCK_ROWS, Format, Matrix
 from samewise.ops.cpu.staging import Staged
 from samewise.ops.cpu.threads import memo
-from samewise.ops.cpu.tile import PANEL
-from samewise.ops.cpu.vectors import LANES, bitcast, load, maximum, minimum, splat, store
+from samewise.ops.cpu.tile import PANEL, VECTORS
+from samewise.ops.cpu.vectors import (
+    LANES,
+    SUM_VECTORS,
+    bitcast,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+)
 
 # A block's tiles take turns on a slice of the panel, and fetch the next slice between them. With
 # few rows memory must never rest, which it manages only with slices that fit the first-level cache.
@@ -152,9 +161,10 @@ def _product_kernel(format: Format) -> Kernel:
         tiles = -(-rows // height)
         low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
         cut = a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1]
-        cut = min(cut, a.depth) if tiles > 1 else a.depth
+        rereads = tiles > 1 or rows * VECTORS > SUM_VECTORS
+        cut = min(cut, a.depth) if rereads else a.depth
         channel_bytes = a.panel_bytes / a.depth
-        lead = int(cut * channel_bytes) if tiles > 1 else _SLICE_BYTES
+        lead = int(cut * channel_bytes) if rereads else _SLICE_BYTES
         for start in range(0, a.depth, cut):
             channels = start, min(start + cut, a.depth)
             ahead = weights + (int(start * channel_bytes) + lead)

@@ -19,6 +19,7 @@ from samewise.ops.cpu.tile import (
     ELEMENTS,
     HEIGHT,
     PANEL,
+    VECTORS,
     Element,
     Lookahead,
     Sums,
@@ -116,12 +117,13 @@ def plain_format(element: Element) -> Format:
 
         def accumulate(sums: Sums, vectors: range) -> None:
             starts = [operands + row * stride for row in range(len(sums))]
-            lookahead = Lookahead(ahead, ahead_bytes, end - first)
+            share = ahead_bytes // VECTORS
+            its_bytes = ahead + share * vectors.start, share * len(vectors)
+            lookahead = Lookahead(*its_bytes, end - first, len(vectors))
             for step in loop(first, end):
                 columns = [panel + (step * PANEL + vector * LANES) * 4 for vector in vectors]
                 multiply_step(element, sums, starts, step, columns)
-                if vectors.start == 0:
-                    lookahead.tick()
+                lookahead.tick()
 
         emit_tile(rows, out, PANEL, accumulate, resume=first > 0)
 

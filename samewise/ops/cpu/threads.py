@@ -32,6 +32,9 @@ _STATE, _CALL, _END, _DONE, _ASLEEP, _MUTEX, _CONDITION, _CURSORS = range(0, 8 *
 _WEIGHTS = _CALL + 1
 _MAX_ITEMS = 1 << 24
 _SPINS = 4000  # about 0.1 ms
+# Then a millisecond or two, which outlasts the gap between steps. A virtual CPU that sleeps there
+# is often woken next to its waker, where the two share a link to memory.
+_YIELDS = 5000
 _FETCHING_SPINS = 256
 
 
@@ -69,6 +72,11 @@ def _invoke(address: Staged, *arguments: Staged) -> Staged:
     signature = ir.FunctionType(ir.IntType(32), [code.type for code in codes])
     builder().call(builder().inttoptr(address.code, signature.as_pointer()), codes)
     return Value(builder().load(result), int64)
+
+
+@primitive
+def _yield() -> None:
+    call("sched_yield", ir.IntType(32))
 
 
 def _pthread(name: str) -> Staged:
@@ -146,6 +154,10 @@ def _await_change(shared: Longs, state: int, thread: int, threads: int) -> None:
                 prefetch(ahead + line * LINE)
         else:
             pause()
+    for _ in range(_YIELDS):
+        if _read(shared + _STATE) != state:
+            return
+        _yield()
     # Giving up the core also lets the system move a preempted thread onto it.
     _lock(shared + _MUTEX)
     while True:

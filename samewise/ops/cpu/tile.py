@@ -130,6 +130,10 @@ def multiply_step(
     element: Element, sums: Sums, operands: list[Staged], step: Staged, columns: list[Staged]
 ) -> None:
     """Add one word of depth: word `step` of each row's operands times the vectors at `columns`."""
+    if len(sums) < len(columns) and not element.native:  # a column at a time needs fewer registers
+        for at, column in enumerate(columns):
+            multiply_step(element, [[row[at]] for row in sums], operands, step, [column])
+        return
     words = [load(bitcast(pointer, element.word)) for pointer in columns]
     if element.native:
         if element.word != uint32:
