@@ -23,7 +23,7 @@ def follow(folder: Path, rank: int) -> None:
     group.watch(_on_leader_loss)
     context = _adopt(msgspec.msgpack.decode(group.receive(), type=Context), own)
     publish(context)
-    executor = build_executor(context, rank)
+    executor = build_executor(context, rank, group.mailbox)
 
     in_flight = False
     while True:

@@ -1,6 +1,7 @@
 """The ranks' connections: how they meet, hear rank 0, and notice that one of them is gone."""
 
 import os
+import platform
 import socket
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from torch import distributed
 
 from samewise.args import ServerArgs
 from samewise.contracts.errors import ConfigError
+from samewise.ops.mailbox import Mailbox
 
 _FOREVER = timedelta(days=3650)  # an idle server sends nothing
 
@@ -38,6 +40,9 @@ class Group:
         self._messages = distributed.new_group(backend="gloo", timeout=_FOREVER)
         self._lifelines = distributed.new_group(backend="gloo", timeout=_FOREVER)
         self._timeout = timeout
+        self.mailbox = None
+        if (args.nnodes, args.device, platform.machine()) == (1, "cpu", "x86_64"):
+            self.mailbox = Mailbox(folder / "mailbox", rank, self.size, args.dist_timeout)
 
     def send(self, message: bytes) -> None:
         """From rank 0 to all the others."""
@@ -59,6 +64,8 @@ class Group:
         def wait_for(peer: int) -> None:
             with suppress(RuntimeError):  # nothing is ever sent: only a closed socket ends this
                 distributed.recv(torch.empty(1), peer, self._lifelines)
+            if self.mailbox:
+                self.mailbox.peer_lost = True
             on_loss(peer)
 
         peers = range(1, self.size) if self.rank == 0 else [0]

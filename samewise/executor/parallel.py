@@ -33,7 +33,7 @@ class Leader:
                 self._group = Group(context.args, 0, self._followers.folder)
                 self._watchers = self._group.watch(self._on_loss)
                 self._group.send(msgspec.msgpack.encode(context))
-                self._local = build_executor(context)
+                self._local = build_executor(context, 0, self._group.mailbox)
         except BaseException:
             self._end_followers()
             raise

@@ -7,10 +7,11 @@ from samewise.contracts.errors import ConfigError
 from samewise.executor.executor import Executor
 from samewise.ops import create_ops
 from samewise.ops.base import Ops, OpsSettings
+from samewise.ops.mailbox import Mailbox
 from samewise.ops.ranks import Ranks
 
 
-def open_ops(context: Context, rank: int = 0) -> Ops:
+def open_ops(context: Context, rank: int = 0, mailbox: Mailbox | None = None) -> Ops:
     args = context.args
     local_ranks = args.tp_size // args.nnodes
     device = torch.device(args.device)
@@ -26,15 +27,15 @@ def open_ops(context: Context, rank: int = 0) -> Ops:
         threads=args.threads,
         deterministic=deterministic,
         graphs=not args.disable_cuda_graph,
-        ranks=Ranks(rank, args.tp_size, ordered=deterministic),
+        ranks=Ranks(rank, args.tp_size, deterministic, mailbox),
     )
     torch.set_num_threads(settings.threads)
     return create_ops(args.attention_backend, settings)
 
 
-def build_executor(context: Context, rank: int = 0) -> Executor:
+def build_executor(context: Context, rank: int = 0, mailbox: Mailbox | None = None) -> Executor:
     try:
-        executor = Executor(context, open_ops(context, rank))
+        executor = Executor(context, open_ops(context, rank, mailbox))
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             "The model does not fit in the GPU's free memory. Use --quantization, a larger "

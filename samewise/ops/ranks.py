@@ -5,15 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+from samewise.ops.mailbox import Mailbox
+
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
     ordered: bool = True  # add partial sums in rank order
+    mailbox: Mailbox | None = None
 
     def all_reduce(self, x: Tensor, out: Tensor) -> None:
-        if not self.ordered:
+        if not (self.ordered or self.mailbox):
             distributed.all_reduce(out.copy_(x))
             return
         # A library's all-reduce picks its order of addition by message size, which changes bits.
@@ -34,6 +37,9 @@ class Ranks:
         return int(offer)
 
     def _exchange(self, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(self.size, *x.shape))
-        distributed.all_gather(parts, x.contiguous())
-        return parts
+        parts = x.new_empty(self.size, *x.shape)
+        if self.mailbox:
+            self.mailbox.exchange(x.contiguous(), parts)
+        else:
+            distributed.all_gather(list(parts), x.contiguous())
+        return list(parts)
