@@ -16,7 +16,7 @@ from tests.serving import has_ended, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Twice the rows that two actors hold at once, so that both have work when the first results come.
+# Twice the rows that two actors hold at once, so that both have work.
 GOOD = [request(f"r{n}", f"Story {n}:", max_tokens=2 + n % 9, logprobs=1) for n in range(2200)]
 ROWS = [*GOOD[:200], "not JSON", GOOD[0], request("long", "word " * 3000), *GOOD[200:]]
 
@@ -37,6 +37,15 @@ def listening_hosts(processes):
     return {ipaddress.ip_address(host.removeprefix("::ffff:")) for host in hosts}
 
 
+def engines_of(job):
+    engines = []
+    for process in job.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "samewise.scheduler" in process.cmdline():
+                engines.append(process)
+    return engines
+
+
 def decoded(table):
     return [
         row | {name: json.loads(row[name] or "null") for name in ("response", "error")}
@@ -44,16 +53,19 @@ def decoded(table):
     ]
 
 
-def test_with_an_actor_killed_midway_the_output_equals_a_single_engines(single, tmp_path):
+def test_with_an_actor_killed_with_blocks_in_hand_the_output_equals_a_single_engines(
+    single, tmp_path
+):
     target = tmp_path / "out.jsonl"
     job = psutil.Popen(
         command(single / "in.jsonl", target, "--ray-workers=2", "--max-running-requests=4")
     )
     try:
-        wait_until(lambda: lines_in(target) or job.poll() is not None, 300)
-        family = job.children(recursive=True)
+        # An actor starts its engine once it holds blocks. The first result can come too late:
+        # it is written in order, so by then every other block may be done.
+        wait_until(lambda: len(engines_of(job)) == 2 or job.poll() is not None, 300)
+        family, engines = job.children(recursive=True), engines_of(job)
         hosts = listening_hosts(family)
-        engines = [p for p in family if not has_ended(p) and "samewise.scheduler" in p.cmdline()]
         engines[0].parent().kill()
         assert lines_in(target) < len(ROWS)
         assert job.wait(400) == 0

@@ -55,6 +55,7 @@ def train(tmp_path, minutes, *flags):
     command = [sys.executable, "-m", "samewise", "train-draft", "--prompts", prompts]
     command += ["--model-path", tiny_checkpoint("llama"), "--output", tmp_path / "draft"]
     command += ["--minutes", str(minutes), "--max-new-tokens", "24", "--layers", "1", *flags]
+    command += ["--threads", "1"]  # torch's threads spin for each other when the cores are shared
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
