@@ -23,7 +23,8 @@ def read_tensors(folder):
     return {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
 
 
-def _save(source, folder, tensors, settings=None):
+def save_copy(source, folder, tensors, settings=None):
+    """The checkpoint `source` with other tensors, and `settings` as its quantization_config."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
     save_file(
         {n: t.detach().clone().contiguous() for n, t in tensors.items()},
@@ -50,8 +51,10 @@ def block_fp8(root, family, published_names=True, **overrides):
         values = Fp8Dequantize(library)._dequantize_one(codes, scales)
         encoded[name], decoded[name] = codes[..., :rows, :columns], values[..., :rows, :columns]
         encoded[f"{name}_scale_inv"] = scales
-    _save(source, root / "encoded", encoded, json.loads(settings.to_json_string(use_diff=False)))
-    _save(source, root / "decoded", decoded)
+    save_copy(
+        source, root / "encoded", encoded, json.loads(settings.to_json_string(use_diff=False))
+    )
+    save_copy(source, root / "decoded", decoded)
 
 
 def mxfp4(root):
@@ -69,8 +72,8 @@ def mxfp4(root):
         decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
-    _save(source, root / "encoded", encoded, settings)
-    _save(source, root / "decoded", decoded)
+    save_copy(source, root / "encoded", encoded, settings)
+    save_copy(source, root / "decoded", decoded)
 
 
 def compressed_tensors(root, preset):
@@ -90,8 +93,8 @@ def compressed_tensors(root, preset):
             module.weight_scale.data = scales
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    compressor.update_config(_save(source, root / "encoded", model.state_dict()))
+    compressor.update_config(save_copy(source, root / "encoded", model.state_dict()))
     compressor.decompress_model(model)
-    _save(
+    save_copy(
         source, root / "decoded", {name: model.state_dict()[name] for name in read_tensors(source)}
     )

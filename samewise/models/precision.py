@@ -8,7 +8,6 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from samewise.args import Context
 from samewise.contracts.errors import ConfigError
@@ -19,8 +18,6 @@ from samewise.models.modules import Index, Module, Stored
 from samewise.models.tensors import Tensors
 from samewise.ops import encoding
 from samewise.ops.weights import Weight
-
-_GATED_PAIRS = {"gate_proj": "up_proj", "w1": "w3"}  # each pair runs as one product
 
 
 class Precision:
@@ -57,9 +54,9 @@ class Precision:
             whole_rows = self.files.read(tensors, stored, (*index[:-1], slice(None)))
             values = encoding.decode(whole_rows)[:, index[-1]]
         else:
-            values = _read_plain(tensors, stored, index)
+            values = tensors.read_plain(stored, index)
             if self.files and module not in self.ruled:
-                scheme = None
+                scheme = None  # its publisher left it plain
         if scheme is None:
             return Weight(values)
         _check_channels(module, scheme, values.shape[1])
@@ -127,14 +124,6 @@ def _check_channels(module: Module, scheme: Scheme | None, channels: int) -> Non
 
 def _check_pairs(schemes: dict[str, Scheme | None]) -> None:
     for name, scheme in schemes.items():
-        parent, _, last = name.rpartition(".")
-        partner = f"{parent}.{_GATED_PAIRS.get(last, last)}"
+        partner = name.replace(".gate_proj", ".up_proj")
         if schemes.get(partner, scheme) != scheme:
             raise ConfigError(f"{name} and {partner} run as one product, so give them one scheme.")
-
-
-def _read_plain(tensors: Tensors, stored: Stored, index: Index) -> Tensor:
-    if not stored.transposed:
-        return tensors.read(stored.name, stored.shape, index)
-    *stack, rows, columns = stored.shape
-    return tensors.read(stored.name, (*stack, columns, rows), (*index[:-2], index[-1], index[-2])).T

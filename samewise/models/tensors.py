@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from samewise.contracts.errors import ConfigError
-from samewise.models.modules import Index
+from samewise.models.modules import Index, Stored
 
 MAPPED_BYTES = 64 << 20  # a file is unmapped after this much, so that its pages leave the process
 
@@ -23,6 +23,20 @@ class Tensors:
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
         """`index` of the tensor, which must have `shape`. Copy the result to keep it."""
         raise NotImplementedError
+
+    def read_plain(self, stored: Stored, index: Index) -> Tensor:
+        """Some rows and columns of a matrix that is not quantized."""
+        if stored.transposed:
+            (*stack, outputs, inputs), (*expert, rows, columns) = stored.shape, index
+            values = self.read(stored.name, (*stack, inputs, outputs), (*expert, columns, rows)).T
+        else:
+            values = self.read(stored.name, stored.shape, index)
+        if not values.is_floating_point() or values.element_size() == 1:
+            raise ConfigError(
+                f"Tensor {stored.name} holds {values.dtype} codes, but config.json has no "
+                "quantization_config that says how to read them, or their scales are missing."
+            )
+        return values
 
     def shape(self, name: str) -> tuple[int, ...]:
         raise KeyError(name)

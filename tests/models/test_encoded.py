@@ -19,6 +19,7 @@ from tests import published
 from tests.checkpoints import transformers_logprobs
 from tests.harness import Rig, job
 from tests.models.test_sharding import TOKENS, run_ranks
+from tests.published import read_tensors
 
 SPARSE = published.BLOCKY | {"moe_intermediate_size": 192}
 LATENT = {
@@ -64,7 +65,7 @@ def test_matrices_decode_exactly_as_in_their_library(build, name):
     encoded, decoded = build(name)
     files = EncodedFiles(read_published(json.loads((encoded / "config.json").read_text())))
     tensors, compared = Checkpoint(encoded), 0
-    for key, expected in published.read_tensors(decoded).items():
+    for key, expected in read_tensors(decoded).items():
         expected = expected.mT if name == "mxfp4" and expected.ndim == 3 else expected
         if files.holds(tensors, stored := Stored(key, tuple(expected.shape))):
             index = *[1] * (expected.ndim - 2), slice(3, None), slice(None)
@@ -104,7 +105,7 @@ def test_the_plan_names_the_modules_that_the_files_hold_encoded(build, name):
     assert context.args.quantization == name.split("-")[0]
     assert context.sources["quantization"] != "user"
     plan = Precision(context, list_modules(context.model))
-    scales = [key for key in published.read_tensors(encoded) if "_scale" in key]
+    scales = [key for key in read_tensors(encoded) if "_scale" in key]
     in_files = {key.split("_scale")[0].removesuffix(".weight") for key in scales}
     assert {module.name for module, scheme in plan.schemes.items() if scheme} == in_files
 
@@ -121,6 +122,19 @@ def test_codes_without_a_quantization_config_are_refused(build):
         served_logprobs(
             build("w8a8_int8")[0], json_model_override_args='{"quantization_config": null}'
         )
+
+
+@pytest.mark.parametrize("expert", [0, 4])
+def test_one_plain_expert_among_encoded_ones_needs_a_rule(build, tmp_path, expert):
+    encoded, decoded = build("fp8-experts")
+    name, tensors = f"model.layers.1.mlp.experts.{expert}.down_proj.weight", read_tensors(encoded)
+    tensors[name] = read_tensors(decoded)[name]
+    del tensors[f"{name}_scale_inv"]
+    folder = published.save_copy(encoded, tmp_path / "mixed", tensors)
+    with pytest.raises(ConfigError, match=r"model.layers.1.mlp.experts.down_proj=int8"):
+        run_ranks(folder, 1)
+    rule = {"quantization_rules": "model.layers.1.mlp.experts.down_proj=int8"}
+    assert run_ranks(folder, 1, **rule)[0] == run_ranks(encoded, 1, **rule)[0]
 
 
 def test_a_share_that_splits_a_block_too_finely_is_refused(build):

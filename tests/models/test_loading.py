@@ -7,16 +7,18 @@ import shutil
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from samewise.args import ServerArgs, resolve
 from samewise.contracts.errors import ConfigError
 from samewise.models import list_modules, loader, tensors
 from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_logprobs, transformers_model
 from tests.harness import random_tokens
+from tests.published import read_tensors
 from tests.stepping import executor_for, run, scoring, segment
 
 TOKENS = random_tokens(25, seed=0)
+UNSCALED_FP8 = torch.ones(108, 72).to(torch.float8_e4m3fn)
 
 
 def logprobs(folder, **flags):
@@ -27,8 +29,7 @@ def logprobs(folder, **flags):
 
 
 def weights_of(family):
-    files = tiny_checkpoint(family).glob("*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    return read_tensors(tiny_checkpoint(family))
 
 
 def altered(folder, family, weights=None, **config):
@@ -54,6 +55,7 @@ def altered(folder, family, weights=None, **config):
         ("deepseek_v3", "model.layers.3.enorm.weight", torch.ones(72), "Unexpected"),
         ("llama", "model.embed_tokens.weight", torch.ones(262, 72), r"shape \[262, 72\]"),
         ("llama", "model.layers.0.mlp.up_proj.weight", torch.ones(108, 72).char(), "torch.int8"),
+        ("llama", "model.layers.0.mlp.up_proj.weight", UNSCALED_FP8, "no quantization_config"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(tmp_path, family, name, tensor, message):
@@ -110,6 +112,12 @@ def test_a_head_beside_a_tied_table_is_treated_as_in_transformers(tmp_path, fact
     folder = altered(tmp_path, "llama", {"lm_head.weight": head})
     expected = transformers_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
     assert logprobs(folder) == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_tied_table_may_be_stored_as_the_head_alone(tmp_path):
+    name = "model.embed_tokens.weight"
+    folder = altered(tmp_path, "llama", {"lm_head.weight": weights_of("llama")[name], name: None})
+    assert logprobs(folder) == logprobs(tiny_checkpoint("llama"))
 
 
 @pytest.mark.parametrize(

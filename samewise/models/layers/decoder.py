@@ -9,7 +9,7 @@ from torch import Tensor
 from samewise.models.base import Step
 from samewise.models.layers.blocks import Pass, Stage
 from samewise.models.layers.linear import Linear
-from samewise.models.modules import Module, Part, Role
+from samewise.models.modules import Part, Role
 from samewise.models.scope import Scope
 from samewise.ops.specs import NO_ACTIVATION, Activation
 
@@ -55,12 +55,12 @@ class Decoder:
         # The tables load first: they are the largest, and memory is still free for their copies.
         table = vocabulary_part(body, "embed_tokens", "embedding")
         head = vocabulary_part(root, "lm_head", "head")
-        # Some files repeat a tied table. As in transformers, a head that differs is its own.
-        tied = config["tie_word_embeddings"] and not root.loader.tensors.differ(
-            table.stored[0].name, head.stored[0].name
-        )
-        if tied:
-            head = replace(table, module=Module("lm_head", table.module.shape, "head"))
+        tensors, table_name, head_name = root.loader.tensors, table.stored[0].name, "lm_head.weight"
+        # Files hold a tied table under either name or both. As in transformers, a head that
+        # differs is its own.
+        tied = config["tie_word_embeddings"] and not tensors.differ(table_name, head_name)
+        if tied and head_name not in tensors:
+            head = replace(head, stored=table.stored)
         cap = Activation("soft_cap", limit=float(soft_cap)) if soft_cap else NO_ACTIVATION
         self.head = Linear(root, head.scaled(logit_scale), activation=cap)
         self.embedding = Embedding(self.head if tied else Linear(root, table), embedding_scale)

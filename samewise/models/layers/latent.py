@@ -7,6 +7,7 @@ from samewise.contracts.cache import TokenCache
 from samewise.models.layers.blocks import Pass
 from samewise.models.layers.linear import Linear
 from samewise.models.layers.rope import Rope, yarn_magnitude
+from samewise.models.loader import Fused
 from samewise.models.modules import Part
 from samewise.models.scope import Scope
 from samewise.ops import encoding, specs
@@ -20,7 +21,7 @@ class Absorbed:
         self.ops, self.parts, self.sizes = scope.ops, [part], [key_size, value_size]
         scope.loader.products.append(self)
 
-    def pack(self, fused: list[tuple[list[Part], Weight]]) -> None:
+    def pack(self, fused: list[Fused]) -> None:
         ((_, weight),) = fused
         plain = encoding.decode(weight) if weight.scheme else weight.values
         keys, values = plain.unflatten(0, (-1, sum(self.sizes))).split(self.sizes, dim=1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from samewise.contracts.errors import ConfigError
+from samewise.models.loader import Fused
 from samewise.models.modules import Part
 from samewise.models.scope import Scope
 from samewise.ops.base import Matrix
@@ -22,7 +23,7 @@ class Linear:
         self.widths: list[list[int]] = []  # of the parts in each of `matrices`
         scope.loader.products.append(self)
 
-    def pack(self, fused: list[tuple[list[Part], Weight]]) -> None:
+    def pack(self, fused: list[Fused]) -> None:
         if len(fused) > 1 and self.activation.gated:
             names = " and ".join(part.module.name for part in self.parts)
             raise ConfigError(f"{names} run as one product, so they need the same scheme.")
