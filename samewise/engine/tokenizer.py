@@ -20,10 +20,14 @@ class Rendered(str):
 
 class Tokenizer:
     def __init__(self, args: ServerArgs) -> None:
-        from transformers import AutoTokenizer  # slow, so not before the scheduler has started
+        import transformers  # slow, so not before the scheduler has started
 
+        # AutoTokenizer keeps only the vocabulary of tokenizer.json and splits text as the named
+        # class does. That loses steps that the model was trained with, such as SmolLM2's digits.
+        has_file = Path(args.tokenizer_path, "tokenizer.json").is_file()
+        loader: Any = transformers.TokenizersBackend if has_file else transformers.AutoTokenizer
         try:
-            self._templates = AutoTokenizer.from_pretrained(
+            self._templates = loader.from_pretrained(
                 args.tokenizer_path, trust_remote_code=args.trust_remote_code
             )
             self._backend = self._templates.backend_tokenizer
@@ -41,6 +45,9 @@ class Tokenizer:
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.eos_token_id: int | None = self._templates.eos_token_id
         self.token_bytes = cache(self._token_bytes)
+        # As variables, these would reach transformers instead, and one replaces the template.
+        arguments = inspect.signature(self._templates.apply_chat_template).parameters
+        self._reserved = arguments.keys() - {"documents"}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -74,14 +81,12 @@ class Tokenizer:
         tools: list[dict[str, Any]] | None = None,
         continue_final_message: bool = False,
     ) -> Rendered:
-        render = self._templates.apply_chat_template
         if not self._templates.chat_template:
             raise RequestError("this model has no chat template; start with --chat-template")
-        # These would reach `render` as its own arguments, and one of them replaces the template.
-        for name in variables.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
-            raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+        if names := ", ".join(sorted(self._reserved & variables.keys())):
+            raise RequestError(f"chat_template_kwargs cannot set {names}", "chat_template_kwargs")
         try:
-            text = render(  # transformers runs the template in Jinja's sandbox
+            text = self._templates.apply_chat_template(  # which runs it in Jinja's sandbox
                 messages,
                 tools=tools,
                 tokenize=False,

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,6 +65,18 @@ def render(sentencepiece_folder, tmp_path):
 def piece_by_piece(tokenizer, tokens, hidden=frozenset()):
     detokenizer = Detokenizer(tokenizer.token_bytes, hidden)
     return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+
+
+def test_text_is_split_as_tokenizer_json_says(byte_level):
+    text = "Steps:\n\n1. Add ½ cup\n    2. Wait<|im_end|>"  # GPT2Tokenizer splits this otherwise
+    oracle = Backend.from_file(f"{smol_tokenizer()}/tokenizer.json")
+    assert byte_level.encode(text) == oracle.encode(text).ids
+
+
+def test_a_checkpoint_without_tokenizer_json_is_read_from_its_vocabulary(byte_level, tmp_path):
+    for name in ("tokenizer_config.json", "vocab.json", "merges.txt"):
+        shutil.copy(f"{smol_tokenizer()}/{name}", tmp_path)
+    assert load(tmp_path).encode("Hello there") == byte_level.encode("Hello there")
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 50000), max_size=20), st.booleans())
