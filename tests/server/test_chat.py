@@ -108,6 +108,31 @@ def test_reasoning_content_and_parallel_calls_are_set_apart(scripted):
     assert summary(cut) == ("Rain is likely.", "Let me look.", calls[:1], "length")
 
 
+def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses_to_call(scripted):
+    [tool] = tools(weather=DAYS)
+    fields = {"tools": [tool], "parallel_tool_calls": False, "max_tokens": 200}
+    assert summary(chat(scripted, **fields))[2] == [("weather", {"days": "30"})]
+    tool["function"]["strict"] = True
+    assert summary(chat(scripted, **fields)) in [
+        ("Rain is likely.", "Let me look.", [("weather", {"days": days})], "tool_calls")
+        for days in (1, 2)
+    ]
+
+
+def test_a_stream_is_not_silent_while_a_long_call_is_held_back(scripted):
+    long = {"properties": {"text": {"const": "a" * 400}}, "required": ["text"]}
+    chunks = scripted.client.chat.completions.create(
+        model="",
+        messages=HELLO,
+        tools=tools(write=long | {"additionalProperties": False}),
+        tool_choice={"type": "function", "function": {"name": "write"}},
+        stream=True,
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert any(not choice.delta.to_dict() for choice in choices[:-1])
+    assert sum(bool(choice.delta.tool_calls) for choice in choices) == 1
+
+
 def test_a_constraint_lets_the_model_reason_first(scripted):
     choice = chat(scripted, extra_body={"choice": ["yes"]})
     assert summary(choice) == ("Rain is likely.", "yes", [], "stop")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from typing import NamedTuple
 
 from samewise.contracts.errors import RequestError
 from samewise.engine.frontend import Frontend
@@ -9,6 +10,7 @@ from samewise.engine.generation import Delta
 from samewise.engine.openai.exchange import Exchange, Json
 from samewise.engine.openai.protocol import ChatRequest, Function, Tool
 from samewise.engine.replies import (
+    FREE_TEXT,
     PLAIN_CALLS,
     REASONING_FORMATS,
     TOOL_FORMATS,
@@ -30,36 +32,41 @@ class ChatExchange(Exchange):
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs: true", "top_logprobs")
         functions = _callable_functions(request)
-        tools = (
-            [tool.model_dump(exclude_none=True) for tool in request.tools] if functions else None
-        )
-        tool_format = args.tool_call_parser or "none"
-        prompt = request.render(tokenizer, tools, tool_format)
-
-        reasoning = REASONING_FORMATS.get(args.reasoning_parser or "none")
+        tools = [tool.model_dump(exclude_none=True) for tool in request.tools if functions]
+        prompt = request.render(tokenizer, tools or None, args.tool_call_parser or "")
+        reasoning = REASONING_FORMATS.get(args.reasoning_parser or "")
         stage = reasoning.stage_after(prompt) if reasoning else "answer"
-        forced = request.tool_choice not in ("none", "auto")
-        constrained = None
-        if request.constraint or forced:
-            constrained = reply_grammar(
-                answer=None if forced else request.constraint,
-                schemas={function.name: function.parameters for function in functions},
+
+        calls: ToolFormat | None = PLAIN_CALLS  # as `render` asks where a template has no tools
+        if tokenizer.template_mentions("tools"):
+            calls = TOOL_FORMATS.get(args.tool_call_parser or "")
+        grammar = None
+        if allowed := _allowed_reply(request, functions, calls):
+            calls = PLAIN_CALLS  # the only format that the grammar writes
+            grammar = reply_grammar(
+                answer=allowed.answer,
+                schemas=allowed.schemas,
                 parallel=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
                 reasoning=reasoning,
                 stage=stage,
                 split_markup=tokenizer.split_markup,
             )
-        calls = None
-        if functions:
-            native = tokenizer.template_mentions("tools") and not constrained
-            calls = _tool_format(tool_format) if native else PLAIN_CALLS
+        if functions and calls is None:
+            raise RequestError(
+                "this model's tool calls are in no known format: start with --tool-call-parser, "
+                'or send tool_choice "required"',
+                "tool_choice",
+            )
 
-        self._parsers = [ReplyParser(reasoning, stage, calls, tools) for _ in range(request.n)]
+        self._parsers = [
+            ReplyParser(reasoning, stage, calls if functions else None, tools)
+            for _ in range(request.n)
+        ]
         generations = intake.prepare(
             prompt,
             request,
             top_logprobs=request.top_logprobs if request.logprobs else None,
-            assembled_grammar=constrained,
+            assembled_grammar=grammar,
             markup=self._parsers[0].markup,
         )
         super().__init__(frontend, request, generations)
@@ -127,11 +134,22 @@ def _callable_functions(request: ChatRequest) -> list[Function]:
     return functions
 
 
-def _tool_format(name: str) -> ToolFormat:
-    if name not in TOOL_FORMATS:
-        raise RequestError(
-            "this model's tool calls are in no known format: start with --tool-call-parser, or "
-            'send tool_choice "required"',
-            "tool_choice",
-        )
-    return TOOL_FORMATS[name]
+class _Allowed(NamedTuple):
+    answer: str | None
+    schemas: dict[str, Json]
+
+
+def _allowed_reply(
+    request: ChatRequest, functions: list[Function], own_calls: ToolFormat | None
+) -> _Allowed | None:
+    """What a grammar must hold the reply to. None leaves the model free."""
+    schemas = {function.name: function.parameters for function in functions}
+    constraint = request.constraint
+    if request.tool_choice not in ("none", "auto"):
+        return _Allowed(None, schemas)
+    if constraint:
+        return _Allowed(constraint, schemas)
+    # The grammar takes over where the model opens a call, so it must open them as PLAIN_CALLS.
+    if own_calls and own_calls.opens == PLAIN_CALLS.opens and any(f.strict for f in functions):
+        return _Allowed(FREE_TEXT, {f.name: f.parameters if f.strict else {} for f in functions})
+    return None

@@ -13,6 +13,7 @@ from samewise.engine.generation import Delta, Generation
 from samewise.engine.openai.protocol import OpenAIRequest
 
 Json = dict[str, Any]
+_SILENT_TOKENS = 32  # while a long tool call is held back, empty chunks keep timeouts away
 
 
 class Exchange(ABC):
@@ -84,8 +85,9 @@ class Exchange(ABC):
 
     def _is_silent(self, index: int, delta: Delta) -> bool:
         """Whether a delta that adds no text can go unsent."""
-        finish = self._generations[index].finish
-        return not (delta.first or finish or delta.logprobs or self._with_ids)
+        generation = self._generations[index]
+        due = len(generation.tokens) % _SILENT_TOKENS < len(delta.tokens)
+        return not (delta.first or generation.finish or delta.logprobs or self._with_ids or due)
 
     def _token_name(self, token: int) -> str:
         raw = self._intake.token_bytes(token)

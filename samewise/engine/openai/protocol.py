@@ -92,6 +92,7 @@ class Function(Fields):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = Field(default=False, exclude=True)  # not shown to the model
 
 
 class Tool(Fields):

@@ -6,7 +6,10 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal
 
 # "start": the model may yet open its reasoning.
@@ -92,10 +95,28 @@ def _named(start: str, end: str | None, content: str, **content_args: Any) -> De
     def decode(block: str, tools: Tools) -> list[dict[str, Any]]:
         from transformers.utils.chat_parsing import parse_response
 
-        calls = parse_response(block, template, prefix="", tools=tools)["calls"]
+        typed = [_without_references(tool["function"]) for tool in tools]
+        calls = parse_response(block, template, prefix="", tools=typed)["calls"]
         return [call["function"] for call in calls]
 
     return decode
+
+
+def _without_references(function: dict[str, Any]) -> dict[str, Any]:
+    """transformers follows no $ref, and would leave a nested model's value as text."""
+    root = function.get("parameters", {})
+
+    def follow(schema: Any) -> Any:
+        match schema:
+            case {"$ref": str(pointer)}:
+                with suppress(LookupError, TypeError):
+                    return reduce(getitem, pointer.split("/")[1:], root)
+            case {"anyOf": list(choices)}:
+                return {"anyOf": [follow(choice) for choice in choices]}
+        return schema
+
+    properties = {name: follow(schema) for name, schema in root.get("properties", {}).items()}
+    return {"function": {"name": function["name"], "parameters": {"properties": properties}}}
 
 
 _NAME = r"(?P<name>[\w.:/-]+)"

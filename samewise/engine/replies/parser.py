@@ -58,10 +58,10 @@ class ReplyParser:
         reasoning: ReasoningFormat | None,
         stage: Stage,
         calls: ToolFormat | None,
-        tools: Tools | None,
+        tools: Tools,
     ) -> None:
         self._calls = calls
-        self._tools = tools or []
+        self._tools = tools
         self._reasoning_open = reasoning.open if reasoning and stage == "start" else None
         self._reasoning_close = [reasoning.close] if reasoning else []
         self._call_close = [calls.close] if calls and calls.close else []
@@ -81,6 +81,8 @@ class ReplyParser:
         return "".join([*self._markers, *self._reasoning_close, *self._call_close, inner])
 
     def feed(self, text: str) -> Parts:
+        if not (self._markers or self._reasoning_close):
+            return Parts(content=text)  # a plain chat, which has no markup to look for
         parts = Parts()
         while text:
             before, marker, text = self._scanner.feed(text)

@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
 from samewise.args.parsers import ReasoningParser, ToolCallParser
 from samewise.engine.replies import REASONING_FORMATS, TOOL_FORMATS, ReplyParser
@@ -163,6 +164,21 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(prompt, stage):
 )
 def test_what_is_no_call_stays_content(name, text):
     assert at_every_split(text, tools=name, reasoning="qwen3") == ("", text, [])
+
+
+def test_a_value_takes_its_type_from_a_schema_that_is_referred_to():
+    class Place(BaseModel):
+        city: str
+
+    class Trip(BaseModel):
+        start: Place
+        end: Place | None
+
+    tools = [{"function": {"name": "go", "parameters": Trip.model_json_schema()}}]
+    values = (f'<parameter={key}>\n{{"city": "Rome"}}\n</parameter>' for key in ("start", "end"))
+    text = f"<tool_call><function=go>{''.join(values)}</function></tool_call>"
+    [call] = ReplyParser(None, "answer", TOOL_FORMATS["qwen3_coder"], tools).feed(text).calls
+    assert Trip.model_validate_json(call.arguments).end == Place(city="Rome")
 
 
 def test_a_closing_marker_inside_a_string_is_data():
