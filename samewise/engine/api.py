@@ -7,7 +7,7 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from samewise.args import ServerArgs
-from samewise.engine import native
+from samewise.engine import info
 from samewise.engine.background import BackgroundLoop
 from samewise.engine.conversation import Conversation
 from samewise.engine.frontend import Frontend
@@ -66,7 +66,7 @@ class Engine:
             Call.generate, self._frontend, prompt, input_ids, sampling_params, checked
         )
         if checked.stream:
-            return self._loop.iterate_async(call.chunks())
+            return self._loop.iterate_async(call.chunks(), self)
         return await asyncio.wrap_future(self._loop.submit(call.results()))
 
     def chat(
@@ -92,10 +92,10 @@ class Engine:
         self._loop.wait(self._frontend.flush_cache())
 
     def get_server_info(self) -> dict[str, Any]:
-        return self._loop.wait(native.server_info(self._frontend))
+        return self._loop.wait(info.server_info(self._frontend))
 
     def get_model_info(self) -> dict[str, Any]:
-        return native.model_info(self._frontend)
+        return info.model_info(self._frontend)
 
     def shutdown(self) -> None:
         """End the scheduler process, which frees the weights and the cache."""
@@ -109,7 +109,7 @@ class Engine:
 
     def _answer(self, call: Call, options: Options) -> Any:
         if options.stream:
-            return self._loop.iterate(call.chunks())
+            return self._loop.iterate(call.chunks(), self)
         if len(call) <= 1:
             return self._loop.wait(call.results())
         with tqdm(total=len(call), unit="request", delay=_QUIET_SECONDS, mininterval=0.5) as bar:

@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import uvloop
+
 from samewise.contracts.errors import EngineDeadError
 
 T = TypeVar("T")
@@ -13,7 +15,7 @@ T = TypeVar("T")
 
 class BackgroundLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._lock = threading.RLock()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="samewise-engine", daemon=True)
@@ -33,14 +35,15 @@ class BackgroundLoop:
         finally:
             future.cancel()  # after Ctrl-C
 
-    def iterate(self, items: AsyncGenerator[T]) -> Iterator[T]:
+    def iterate(self, items: AsyncGenerator[T], owner: object) -> Iterator[T]:
+        """The iterator holds on to `owner`, whose collection would stop this loop."""
         try:
             while (item := self.wait(_next(items))) is not None:
                 yield item
         finally:
             self._discard(items)
 
-    async def iterate_async(self, items: AsyncGenerator[T]) -> AsyncIterator[T]:
+    async def iterate_async(self, items: AsyncGenerator[T], owner: object) -> AsyncIterator[T]:
         try:
             while (item := await asyncio.wrap_future(self.submit(_next(items)))) is not None:
                 yield item

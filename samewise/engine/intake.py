@@ -26,6 +26,10 @@ _OPENAI_DEFAULTS = {
 }
 _GREEDY_BELOW = 1e-3
 _USUAL_CHARACTERS_PER_TOKEN = 8
+_NO_TOKENIZER = (
+    "text, stop strings and grammars need the tokenizer, which --skip-tokenizer-init left out; "
+    "send token ids"
+)
 
 
 class Intake:
@@ -47,10 +51,7 @@ class Intake:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise RequestError(
-                "text, stop strings and grammars need the tokenizer, which --skip-tokenizer-init "
-                "left out; send token ids"
-            )
+            raise RequestError(_NO_TOKENIZER)
         return self._tokenizer
 
     def token_bytes(self, token: int) -> bytes:
@@ -87,13 +88,14 @@ class Intake:
         tokens = self._fit(prompt, params)
         settings = self._settings(params, assembled_grammar)
         stops = [s for s in ([params.stop] if isinstance(params.stop, str) else params.stop) if s]
+        if self._tokenizer is None and (stops or settings["grammar"]):
+            raise RequestError(_NO_TOKENIZER)
         hidden: frozenset[int] = frozenset()
-        if stops or settings["grammar"] or self._tokenizer:
-            special = self.tokenizer.special_ids
-            if params.skip_special_tokens:
-                # A stop string that names a special token must get to see it too.
-                shown = special.intersection(self.tokenizer.split_markup(markup + " ".join(stops)))
-                hidden = special - shown if shown else special
+        if self._tokenizer and params.skip_special_tokens:
+            # A stop string that names a special token must get to see it too.
+            special = self._tokenizer.special_ids
+            shown = special.intersection(self._tokenizer.split_markup(markup + " ".join(stops)))
+            hidden = special - shown if shown else special  # no copy for each prompt of a batch
         if score_from is not None:
             score_from = max(score_from, 1) if max(score_from, 1) < len(tokens) else None
         return [

@@ -19,12 +19,21 @@ TOOLS = 512
 GRAMMAR_LENGTH = 2**20  # characters of a schema, regex or grammar
 SCHEMA_DEPTH = 64  # levels of JSON
 NAME_LENGTH = 1024  # cache salts and request ids
-TOTAL_GRAMMAR_LENGTH = 2**26  # over all sequences of one HTTP request
+# Over all sequences of one HTTP request:
+TOTAL_PROMPT_TOKENS = 2**25
+TOTAL_GRAMMAR_LENGTH = 2**26
 TOTAL_LOGPROBS = 2**24
+
+
+def check_sequences(count: int) -> None:
+    if count > SEQUENCES:
+        raise RequestError(f"prompts times n must be at most {SEQUENCES}", "prompt")
 
 
 def check_totals(commands: Sequence[Generate], room: int) -> None:
     """Refuses a small request that would multiply into gigabytes."""
+    if sum(len(command.prompt) for command in commands) > TOTAL_PROMPT_TOKENS:
+        raise RequestError(f"prompt tokens times n must be at most {TOTAL_PROMPT_TOKENS}", "prompt")
     if sum(len(command.sampling.grammar or "") for command in commands) > TOTAL_GRAMMAR_LENGTH:
         raise RequestError(f"grammar length times sequences must be at most {TOTAL_GRAMMAR_LENGTH}")
     logprobs = 0

@@ -1,17 +1,15 @@
 """Requests and results in SGLang's shape, for the Engine and for /generate."""
 
-import math
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from importlib.metadata import version
 from typing import Any
 
-import msgspec
 from pydantic import Field
 
 from samewise.contracts.errors import EngineDeadError, RequestError, SamewiseError
 from samewise.contracts.messages import Finish, Logprob
+from samewise.engine import limits
 from samewise.engine.frontend import Frontend
 from samewise.engine.generation import Generation
 from samewise.engine.params import (
@@ -61,7 +59,6 @@ class Call:
         options: Options,
         batched: bool,
         read_prompt: Callable[[Any], str | list[int]],
-        most_sequences: float = math.inf,
     ) -> None:
         self._frontend = frontend
         self._options = options
@@ -94,18 +91,12 @@ class Call:
                 if not batched:
                     raise
                 self._slots += [error] * choices
-            if len(self._slots) > most_sequences:
-                raise RequestError(f"prompts times n must be at most {most_sequences}")
+            if frontend.capacity is not None:
+                limits.check_sequences(len(self._slots))
 
     @classmethod
     def generate(
-        cls,
-        frontend: Frontend,
-        prompt: Any,
-        input_ids: Any,
-        params: Any,
-        options: Options,
-        most_sequences: float = math.inf,
+        cls, frontend: Frontend, prompt: Any, input_ids: Any, params: Any, options: Options
     ) -> "Call":
         if (prompt is None) == (input_ids is None):
             raise RequestError("give either a text prompt or input_ids")
@@ -121,7 +112,7 @@ class Call:
             checked = parse(_Prompt, {field: item})
             return checked.input_ids if checked.prompt is None else checked.prompt
 
-        return cls(frontend, prompts, params, options, batched, read, most_sequences)
+        return cls(frontend, prompts, params, options, batched, read)
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -205,11 +196,8 @@ class _Slot:
 
 
 def _closing_info(generation: Generation, finish: Finish) -> dict[str, Any]:
-    length, steps, histogram = (
-        len(generation.tokens),
-        finish.verify_steps,
-        finish.accepted_histogram,
-    )
+    length = len(generation.tokens)
+    steps, histogram = finish.verify_steps, finish.accepted_histogram
     accepted = sum(drafts * count for drafts, count in enumerate(histogram))
     detail: dict[str, Result] = {
         "stop": {"matched": generation.matched},
@@ -233,32 +221,3 @@ def _failure(error: SamewiseError) -> Result:
     reason = {"type": "abort", "message": str(error)}
     meta = {**counts, "finish_reason": reason}
     return {"text": "", "output_ids": [], "meta_info": meta, "error": str(error)}
-
-
-async def server_info(frontend: Frontend) -> dict[str, Any]:
-    stats = await frontend.stats()
-    state = msgspec.to_builtins(stats)
-    if stats.verify_steps:
-        state["avg_spec_accept_length"] = stats.verified_tokens / stats.verify_steps
-    return frontend.context.shown_args() | {
-        "version": version("samewise"),
-        "system_fingerprint": frontend.fingerprint,
-        "scheduler_pid": frontend.scheduler_pid,
-        "internal_states": [state],
-    }
-
-
-def model_info(frontend: Frontend) -> dict[str, Any]:
-    context, intake = frontend.context, frontend.intake
-    return {
-        "model_path": context.args.model_path,
-        "tokenizer_path": context.args.tokenizer_path,
-        "served_model_name": context.args.served_model_name,
-        "architectures": [context.model.architecture],
-        "is_generation": True,
-        "has_image_understanding": False,
-        "vocab_size": intake.vocab_size,
-        "max_model_len": intake.room,
-        "eos_token_ids": sorted(intake.eos_ids),
-        "default_sampling_params": intake.defaults,
-    }

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import msgspec
 import zmq
 
 from samewise.args import Context
+from samewise.contracts.errors import ConfigError
 from samewise.contracts.messages import Command, Event, Failed, Shutdown
 
 # -P: a script in the working folder must not shadow one of the child's imports.
@@ -27,7 +30,7 @@ class SchedulerProcess:
     """Starts the child at once, so that its imports overlap ours."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.mkdtemp(prefix="samewise-")
+        self._folder = _socket_folder()
         # The end of its input tells the child that we died. In its own group it misses the
         # terminal's Ctrl-C, so that we can drain first.
         self._process = subprocess.Popen(
@@ -87,3 +90,11 @@ class SchedulerProcess:
         self._process.communicate()
         self._zmq.destroy(linger=0)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _socket_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="samewise-")
+    if len(os.fsencode(f"{folder}/commands")) > zmq.IPC_PATH_MAX_LEN:
+        Path(folder).rmdir()
+        raise ConfigError(f"{folder} is too long a path for a socket. Set TMPDIR to a shorter one.")
+    return folder

@@ -1,6 +1,7 @@
 """What every request passes before a route sees it."""
 
 import hmac
+from codecs import BOM_UTF8
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -40,7 +41,7 @@ class _BoundedRequest(Request):
             async for chunk in self.stream():
                 body += chunk
                 self._check_size(len(body))
-            if body and "json" not in self.headers.get("content-type", ""):
+            if body and "json" not in self.headers.get("content-type", "").lower():
                 # A web page may send any other type to a local server without asking first.
                 raise HTTPException(415, "send the header 'Content-Type: application/json'")
             self._body = bytes(body)
@@ -48,7 +49,7 @@ class _BoundedRequest(Request):
 
     async def json(self) -> Any:
         try:  # unlike the json module, this refuses lone surrogates and runaway nesting
-            return pydantic_core.from_json(await self.body())
+            return pydantic_core.from_json((await self.body()).removeprefix(BOM_UTF8))
         except ValueError as error:
             raise HTTPException(400, f"the body is not valid JSON: {error}") from None
 

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import Field
 
 from samewise.contracts.errors import RequestError
-from samewise.engine import Frontend, limits, native
+from samewise.engine import Frontend, info, native
 from samewise.engine.conversation import Conversation, Message
 from samewise.engine.openai.chat import ChatExchange
 from samewise.engine.openai.completions import CompletionExchange
@@ -89,10 +89,7 @@ def add_native_routes(app: FastAPI, frontend: Frontend) -> None:
     async def generate(request: GenerateRequest) -> Response:
         frontend.check_room(1)
         given = (request.text, request.input_ids, request.sampling_params)
-        return Generated(
-            lambda: native.Call.generate(frontend, *given, request, limits.SEQUENCES),
-            request.stream,
-        )
+        return Generated(lambda: native.Call.generate(frontend, *given, request), request.stream)
 
     @app.post("/tokenize")
     async def tokenize(request: TokenizeRequest) -> Response:
@@ -133,12 +130,12 @@ def add_native_routes(app: FastAPI, frontend: Frontend) -> None:
     @app.get("/server_info")
     @app.get("/get_server_info", include_in_schema=False)
     async def server_info() -> Response:
-        return json_response(await native.server_info(frontend))
+        return json_response(await info.server_info(frontend))
 
     @app.get("/model_info")
     @app.get("/get_model_info", include_in_schema=False)
     async def model_info() -> Response:
-        return json_response(native.model_info(frontend))
+        return json_response(info.model_info(frontend))
 
     @app.get("/metrics")
     async def metrics() -> Response:

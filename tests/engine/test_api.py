@@ -179,7 +179,10 @@ def test_a_second_engine_without_a_tokenizer_survives_nan_and_is_freed(engine, t
             second.generate(**call)
 
     scheduler = scheduler_of(second)
+    stream = second.generate(input_ids=[5, 6], sampling_params=params, stream=True)
     del second
+    gc.collect()
+    assert list(stream)[-1]["output_ids"] == expected  # the stream has kept its engine alive
     gc.collect()
     assert has_ended(scheduler)
 
@@ -187,6 +190,14 @@ def test_a_second_engine_without_a_tokenizer_survives_nan_and_is_freed(engine, t
 def test_a_mistyped_keyword_is_named():
     with pytest.raises(ConfigError, match="did you mean context_length"):
         Engine("unused", context_lenght=5)
+
+
+def test_a_temporary_folder_too_deep_for_sockets_is_named(tmp_path, monkeypatch):
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
+    with pytest.raises(ConfigError, match="TMPDIR"):
+        Engine("unused")
+    assert not any(deep.iterdir())
 
 
 def test_shutdown_fails_open_and_later_calls():

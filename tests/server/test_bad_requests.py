@@ -100,6 +100,8 @@ def test_bad_requests_get_a_400_that_says_why_and_harm_no_stream(server, stream)
     for fields, pattern in BAD_ANYWHERE:
         body = {"text": "Hi", "stream": stream, "sampling_params": fields}
         refusal(server, "/generate", body, pattern)
+    body = {"text": ["a"] * 17, "stream": stream, "sampling_params": {"n": 128}}
+    refusal(server, "/generate", body, "prompts times n")
     assert "".join(c.choices[0].text for c in beside if c.choices[0].index == 0) == alone
 
 
@@ -143,6 +145,12 @@ def test_a_body_that_is_not_reasonable_json_is_refused(server, status, content, 
     content = content() if callable(content) else content
     response = server.http.post("/v1/completions", content=content, headers=headers)
     assert (response.status_code, list(response.json())) == (status, ["error"])
+
+
+def test_a_body_saved_with_a_byte_order_mark_is_read(server):
+    content = json.dumps({"prompt": "Hi"}).encode("utf-8-sig")
+    response = server.http.post("/tokenize", content=content, headers=JSON)
+    assert response.json() == server.post("/tokenize", prompt="Hi")
 
 
 @pytest.mark.parametrize("mode", list(GenerationMode))

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -157,6 +158,18 @@ def test_a_full_queue_says_when_to_retry_and_abort_ends_a_named_request(scripted
         assert scripted.post("/abort_request", rid="mine") == {"aborted": 1}
         assert list(stream)[-1].choices[0].finish_reason == "abort"
         wait_for_load(scripted, 1, 2)
+    scripted.wait_until_idle()
+
+
+def test_a_prompt_that_is_aborted_before_it_is_scored_is_echoed_without_logprobs(scripted):
+    body = {"prompt": [5, 6, 7], "echo": True, "logprobs": 1, "rid": "queued"}
+    with unread_request(scripted, **ENDLESS), ThreadPoolExecutor() as pool:
+        wait_for_load(scripted, 1, 0)
+        answer = pool.submit(scripted.post, "/v1/completions", **body)
+        wait_for_load(scripted, 1, 1)
+        scripted.post("/abort_request", rid="queued")
+        [choice] = answer.result()["choices"]
+    assert (choice["finish_reason"], choice["logprobs"]["token_logprobs"]) == ("abort", [None] * 3)
     scripted.wait_until_idle()
 
 

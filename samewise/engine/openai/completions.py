@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from samewise.contracts.errors import RequestError
 from samewise.contracts.messages import Logprob
 from samewise.engine import limits
 from samewise.engine.detokenizer import Detokenizer
@@ -21,8 +20,7 @@ class CompletionExchange(Exchange):
         given: Any = request.prompt
         single = isinstance(given, str) or not given or isinstance(given[0], int)
         self._prompts: Sequence[Any] = [given] if single else given
-        if len(self._prompts) * request.n > limits.SEQUENCES:
-            raise RequestError(f"prompts times n must be at most {limits.SEQUENCES}", "prompt")
+        limits.check_sequences(len(self._prompts) * request.n)
         score_from = 1 if request.echo and request.logprobs is not None else None
         generations = [
             generation
@@ -45,8 +43,9 @@ class CompletionExchange(Exchange):
             generation = self._generations[index]
             echo, offsets = self._echo(index)
             self._echo_lengths[index] = len(echo)
-            text, tokens = echo + text, generation.command.prompt + tokens
-            scores = [None, *generation.prompt_logprobs, *scores]
+            prompt, scored = generation.command.prompt, generation.prompt_logprobs
+            unscored = [None] * (len(prompt) - len(scored))  # the first, or all after an abort
+            text, tokens, scores = echo + text, prompt + tokens, [*unscored, *scored, *scores]
         if self._request.logprobs is None:
             return {"text": text, "logprobs": None}
         logprobs = {
