@@ -1,6 +1,6 @@
 """Time one expert layer of Qwen3-30B-A3B with several tiles on this GPU, and check each one.
 
-Run `python benchmarks/expert_tiles.py`. The first line is with the tiles in use.
+Run `python -m benchmarks.expert_tiles`. The first line is with the tiles in use.
 """
 
 from functools import partial
@@ -28,9 +28,10 @@ def main():
     x, logits = torch.randn(4096, HIDDEN).bfloat16(), torch.randn(4096, EXPERTS)
 
     def layer(rows, tile):
-        choose = ops.product_tile if tile is None else lambda *_: ProductTile(*tile)
-        chosen, weights = ops.route(logits[:rows], Routing(TOP_K))
-        return experts(x[:rows], up, down, chosen, weights, None, None, choose)
+        arguments = x[:rows], up, down, *ops.route(logits[:rows], Routing(TOP_K))
+        if tile is None:
+            return ops.experts(*arguments)
+        return experts(*arguments, None, None, ProductTile(*tile))
 
     alone = layer(1, None)
     for tile in [None, *TILES]:

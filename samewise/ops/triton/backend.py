@@ -1,8 +1,8 @@
 """The op contract on the Triton kernels. Activations have the model's dtype."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -50,8 +50,9 @@ class TritonOps(Ops):
     def __init__(self, settings: OpsSettings) -> None:
         super().__init__(settings)
         self.dtype = settings.dtype
-        self.live_rows: Tensor | None = None  # of the program that is running
-        self._step: tuple[Batch, Batch] | None = None
+        self._live_rows: Tensor | None = None  # of the program that is running
+        self._step: tuple[Batch, Batch] | None = None  # the latest batch, and its host copy
+        self._pools: dict[str, Any] = defaultdict(torch.cuda.graph_pool_handle)
         self._planners: WeakKeyDictionary[Batch, dict[Hashable, StepPlanner]] = WeakKeyDictionary()
 
     def pack(
@@ -80,9 +81,10 @@ class TritonOps(Ops):
         return rows.embed(tokens, table, scale, first, self.dtype)
 
     def operand(self, x: Tensor) -> Tensor:
+        """`x` in the model's dtype."""
         return x if x.dtype == self.dtype else self.add(x, None)
 
-    def product_tile(self, count: int, columns: int) -> tiles.ProductTile:
+    def _product_tile(self, count: int, columns: int) -> tiles.ProductTile:
         return tiles.product_tile(count, columns, self.dtype, self.settings.deterministic)
 
     def linear(
@@ -91,10 +93,10 @@ class TritonOps(Ops):
         x, dtype = self.operand(x), torch.float32 if float32 else self.dtype
         if not self.settings.deterministic and matmul.cublas_is_faster(x, matrix, residual, dtype):
             return matmul.cublas(x, matrix, residual, dtype)
-        return matmul.matmul(x, matrix, self.product_tile(len(x), matrix.columns), dtype, residual)
+        return matmul.matmul(x, matrix, self._product_tile(len(x), matrix.columns), dtype, residual)
 
     def linear_per_head(self, x: Tensor, stack: Matrix) -> Tensor:
-        tile = self.product_tile(len(x), len(stack.weight.values) * stack.columns)
+        tile = self._product_tile(len(x), len(stack.weight.values) * stack.columns)
         return matmul.matmul(self.operand(x), stack, tile, self.dtype)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -123,12 +125,7 @@ class TritonOps(Ops):
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
     ) -> Tensor | None:
-        declared = cache.declared
-        if q is not None and q_norm is not None and q_norm.group != declared.key_size:
-            q, q_norm = self.norm(q, q_norm), None
-        if k is not None and k_norm is not None and k_norm.group != declared.key_size:
-            k, k_norm = self.norm(k, k_norm), None
-        slots = (batch.window if declared.window else batch.full).slots
+        slots = (batch.window if cache.declared.window else batch.full).slots
         return rotary.rotate_and_cache(q, k, v, angles, cache, slots, q_norm, k_norm, self.dtype)
 
     def attention(self, q: Tensor, cache: PagedCache, batch: Batch, spec: Attention) -> Tensor:
@@ -153,8 +150,10 @@ class TritonOps(Ops):
         weights: Tensor,
         residual: Tensor | None = None,
     ) -> Tensor:
-        x, live = self.operand(x), self.live_rows
-        return experts.experts(x, up, down, chosen, weights, residual, live, self.product_tile)
+        sizes = len(x), chosen.shape[1], len(up.weight.values), min(up.columns, down.columns)
+        tile = tiles.expert_tile(*sizes, self.dtype, self.settings.deterministic)
+        x, live = self.operand(x), self._live_rows
+        return experts.experts(x, up, down, chosen, weights, residual, live, tile)
 
     def planner(self, batch: Batch, key: Hashable, create: Callable[[], Planner]) -> Planner:
         """What the layers that share `key` have planned for this step, and will for later ones."""
@@ -172,19 +171,16 @@ class TritonOps(Ops):
 
     def record(self, function: Callable[[], Result], rows: Tensor, pool: str) -> Program[Result]:
         def run() -> Result:
-            self.live_rows = rows
+            self._live_rows = rows
             try:
                 return function()
             finally:
-                self.live_rows = None
+                self._live_rows = None
 
+        # The head and the sampler count rows of their own, and belong to no batch.
         batch = self._step[0] if self._step and self._step[0].rows is rows else None
-        return self._recorder.capture(run, pool) if self.is_graphed(batch) else Program(run)
+        return graphs.capture(run, self._pools[pool]) if self.is_graphed(batch) else Program(run)
 
     def is_graphed(self, batch: Batch | None) -> bool:
         small = batch is None or len(batch.tokens) <= self.max_graph_rows
         return self.settings.graphs and self.settings.device.type == "cuda" and small
-
-    @cached_property
-    def _recorder(self) -> graphs.Recorder:
-        return graphs.Recorder()

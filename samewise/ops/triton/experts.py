@@ -3,8 +3,6 @@
 The products are those of `linear`, whose bits do not depend on how many rows chose an expert.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,13 +24,10 @@ def experts(
     weights: Tensor,
     residual: Tensor | None,
     live_rows: Tensor | None,
-    choose_tile: Callable[[int, int], ProductTile],
+    tile: ProductTile,
 ) -> Tensor:
     """Rows from `live_rows[0]` on read no expert, and their results are undefined."""
     (rows, top_k), pairs, count = chosen.shape, chosen.numel(), len(up.weight.values)
-    busy = min(rows, triton.cdiv(3 * pairs, 2 * count))  # half as many rows again as the mean
-    tile = choose_tile(busy, min(up.columns, down.columns) * min(pairs, count))
-
     order = chosen.new_empty(pairs)
     tiles = chosen.new_empty(min(pairs, pairs // tile.rows + count), 3)
     launch(_sort, (count,), chosen, live_rows, order, tiles, rows, len(tiles), top_k, tile.rows)

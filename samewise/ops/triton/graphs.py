@@ -1,6 +1,5 @@
 """Recorded programs as CUDA graphs."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,34 +8,28 @@ import triton
 
 from samewise.ops.base import Program, Result
 
+_STEPS = {64: 16, 128: 32, 512: 64, 4096: 128}  # between the buckets of up to this many rows
+
 
 def bucket(rows: int) -> int:
-    """Powers of two up to 16, then ever finer steps, as padding costs ever more."""
+    """Powers of two up to 16, then ever smaller shares of padding, as it costs ever more."""
     top = triton.next_power_of_2(rows)
-    step = top if top <= 16 else max(min(top // 4, 64), 16, min(top // 8, 128), top // 32)
+    if top <= 16:
+        return top
+    step = next((step for most, step in _STEPS.items() if rows <= most), top // 32)
     return triton.cdiv(rows, step) * step
 
 
-class Recorder:
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self._pools: dict[str, Any] = defaultdict(torch.cuda.graph_pool_handle)
+def capture(function: Callable[[], Result], pool: Any) -> Program[Result]:
+    function()  # compiles the kernels, and makes the plans that they will read
+    graph = torch.cuda.CUDAGraph()
+    # This empties the allocator's cache first. Once a capture has begun it cannot, and memory
+    # that earlier steps left there would be missing. "thread_local" lets NCCL's watchdog run.
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        result = function()
 
-    def capture(self, function: Callable[[], Result], pool: str) -> Program[Result]:
-        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache first.
-        function()  # compiles the kernels, and makes the plans that they will read
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pools[pool], capture_error_mode="thread_local")
-            try:
-                result = function()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self._stream)
+    def replay() -> Result:
+        graph.replay()
+        return result
 
-        def replay() -> Result:
-            graph.replay()
-            return result
-
-        return Program(replay)
+    return Program(replay)

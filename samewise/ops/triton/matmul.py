@@ -22,7 +22,7 @@ from samewise.ops.triton.rounding import round_input
 from samewise.ops.triton.tiles import ProductTile
 from samewise.ops.weights import Weight
 
-PREFETCH_BYTES = 1 << 24
+_PREFETCH_BYTES = 1 << 24  # of a weight, well within the L2 cache
 _CUBLAS_ROWS = 128
 _BAND = tl.constexpr(8)  # row tiles that pass over the weight together, to share it in the L2 cache
 
@@ -99,8 +99,7 @@ def matmul(
     if tile.bulk and not scheme and aligned and values.ndim == 2:
         x_blocks = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
         w_blocks = TensorDescriptor.from_tensor(values, [tile.columns, tile.depth])
-    ahead = min(values.shape[-1], PREFETCH_BYTES // (matrix.columns * values.itemsize)) // 64 * 64
-    ahead = ahead if row_tiles == 1 and values.ndim == 2 and values[0].nbytes % 16 == 0 else 0
+    ahead = prefetch_length(values) if row_tiles == 1 else 0
 
     launch(
         _matmul, (row_tiles * column_tiles, heads),
@@ -115,15 +114,21 @@ def matmul(
     return out
 
 
+def prefetch_length(values: Tensor) -> int:
+    """How many elements of each row to prefetch. Up to 8 threads share them, 16 bytes at a time."""
+    if values.ndim > 2 or values.stride(0) * values.itemsize % 16:
+        return 0
+    length = min(values.shape[1] * values.itemsize, _PREFETCH_BYTES // len(values))
+    return length // (8 * 16) * (8 * 16) // values.itemsize
+
+
 def cublas_is_faster(
     x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype
 ) -> bool:
     """With few rows, or an epilogue that cuBLAS would leave to a second pass, it is not."""
-    plain = matrix.bias is None and matrix.scale is None and matrix.activation == NO_ACTIVATION
-    plain &= matrix.weight.scheme is None and (
-        residual is None or residual.dtype == dtype == x.dtype
-    )
-    return x.is_cuda and len(x) >= _CUBLAS_ROWS and plain
+    bare = matrix.bias is None and matrix.scale is None and matrix.activation == NO_ACTIVATION
+    addable = residual is None or residual.dtype == dtype == x.dtype
+    return x.is_cuda and len(x) >= _CUBLAS_ROWS and bare and addable and not matrix.weight.scheme
 
 
 def cublas(x: Tensor, matrix: Matrix, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -143,6 +148,7 @@ def _matmul(
     CODES: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
+    """The weight is `[N, K]` and a head's result `width` wide. RAGGED: DEPTH does not divide K."""
     band_size = _BAND * tl.cdiv(N, COLUMNS)
     band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     height = tl.minimum(row_tiles - band * _BAND, _BAND)

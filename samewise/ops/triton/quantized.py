@@ -14,7 +14,7 @@ from samewise.ops.triton import rounding
 from samewise.ops.triton.elementwise import decode_e4m3, dot
 from samewise.ops.triton.launch import COMPILED, begin, gpu, launch
 from samewise.ops.triton.rounding import rotate
-from samewise.ops.triton.tiles import ProductTile
+from samewise.ops.triton.tiles import ROOMY_SMS, ProductTile
 from samewise.ops.weights import Weight
 
 
@@ -31,14 +31,17 @@ def codes_of(weight: Weight) -> Tensor:
 def adapt_tile(tile: ProductTile, scheme: Scheme) -> ProductTile:
     """The tile for this scheme that has as many rows as a plain product's."""
     native = is_native(scheme)
-    if tile.depth > 32 and gpu().sm:
+    if tile.depth > 32 and gpu().sm:  # neither the smallest tile nor the interpreter's
         columns = min(tile.columns, 128)
         depth = 256 if tile.rows == 16 else 128 if native else 64
-        stages = 4 if gpu().sm in (90, 100) else 3
+        stages = 4 if gpu().sm in ROOMY_SMS else 3
         tile = ProductTile(tile.rows, columns, depth, tile.warps, stages)
     if native and scheme.weight_format == "e4m3":
         # On SM 90, tiles under 64 columns would use another instruction, which rounds otherwise.
-        return tile._replace(columns=max(tile.columns, 64), depth=scheme.activation_block)
+        columns = max(tile.columns, 64)
+        # Each block's sum is kept beside the total, which would not fit 4 warps' registers.
+        warps = 8 if columns == 128 and tile.rows >= 64 else tile.warps
+        return tile._replace(columns=columns, depth=scheme.activation_block, warps=warps)
     return tile
 
 

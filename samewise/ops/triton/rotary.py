@@ -41,7 +41,7 @@ def rotate_and_cache(
     k_norm: Norm | None,
     dtype: torch.dtype,
 ) -> Tensor | None:
-    """One launch, whose programs each take some heads of q, k or v. A norm spans one head."""
+    """One launch, whose programs each take some heads of q, k or v."""
     declared = cache.declared
     out = None if q is None else q.new_empty(q.shape, dtype=dtype)
     q_heads = 0 if q is None else q.shape[1] // declared.key_size
@@ -53,21 +53,24 @@ def rotate_and_cache(
         _rotate_and_cache, (rows, triton.cdiv(q_heads, together) + kv_programs),
         q, k, v, angles, slots, out, cache.keys, cache.values,
         *(0 if part is None else part.stride(0) for part in (q, k, v)),
-        *_norm_arguments(q_norm), *_norm_arguments(k_norm),
+        *_norm_arguments(q_norm, declared.key_size), *_norm_arguments(k_norm, declared.key_size),
         q_heads, declared.heads, declared.key_size, declared.value_size,
         0 if angles is None else angles.shape[1] // 2, cache.page_size, together, block,
     )  # fmt: skip
     return out
 
 
-def _norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float, int]:
-    return (None, 0.0, 0) if norm is None else (norm.weight, float(norm.eps), len(norm.weight))
+def _norm_arguments(norm: Norm | None, size: int) -> tuple[Tensor | None, float]:
+    if norm is None:
+        return None, 0.0
+    assert norm.group == len(norm.weight) == size, "a norm spans one head, and the heads share it"
+    return norm.weight, float(norm.eps)
 
 
 @triton.jit
 def _rotate_and_cache(
     q, k, v, angles, slots, out, keys, values, q_stride, k_stride, v_stride,
-    q_weight, q_eps, Q_WEIGHTS: tl.constexpr, k_weight, k_eps, K_WEIGHTS: tl.constexpr,
+    q_weight, q_eps, k_weight, k_eps,
     Q_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     HALF: tl.constexpr, PAGE: tl.constexpr, TOGETHER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -80,18 +83,14 @@ def _rotate_and_cache(
         if q is not None:
             h = part * TOGETHER + tl.arange(0, TOGETHER)[:, None]
             inside = (h < Q_HEADS) & (i < KEY)
-            turned = _rotate(
-                q + row * q_stride, h, i, inside, angles, row, q_weight, q_eps, Q_WEIGHTS, KEY, HALF
-            )
+            turned = _rotate(q + row * q_stride, h, i, inside, angles, q_weight, q_eps, KEY, HALF)
             tl.store(out + (row * Q_HEADS + h) * KEY + i, turned, inside)
     elif k is not None:
         h = (part - Q_PROGRAMS) % K_PROGRAMS * TOGETHER + tl.arange(0, TOGETHER)[:, None]
         entries = (slot // PAGE * HEADS + h) * PAGE + slot % PAGE
         if part < Q_PROGRAMS + K_PROGRAMS:
             inside = (h < HEADS) & (i < KEY)
-            turned = _rotate(
-                k + row * k_stride, h, i, inside, angles, row, k_weight, k_eps, K_WEIGHTS, KEY, HALF
-            )
+            turned = _rotate(k + row * k_stride, h, i, inside, angles, k_weight, k_eps, KEY, HALF)
             _keep(keys + entries * KEY + i, turned, inside)
         elif v is not None:
             inside = (h < HEADS) & (i < VALUE)
@@ -100,22 +99,19 @@ def _rotate_and_cache(
 
 
 @triton.jit
-def _rotate(
-    x, h, i, inside, angles, row, weight, eps,
-    WEIGHTS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
-):  # fmt: skip
+def _rotate(x, h, i, inside, angles, weight, eps, SIZE: tl.constexpr, HALF: tl.constexpr):
+    """Channels `i` of heads `h`. Each is loaded again as its partner, which spares a shuffle."""
     own = tl.load(x + h * SIZE + i, inside, 0.0).to(tl.float32)
     if weight is not None:
-        weight += h * SIZE % WEIGHTS
-        size = inverse_rms(own, eps, SIZE)
-        own *= size * tl.load(weight + i, inside)
+        shrink = inverse_rms(own, eps, SIZE)
+        own *= shrink * tl.load(weight + i, i < SIZE, 0.0)
     if angles is not None:
         turning = inside & (i < 2 * HALF)
         j = i + tl.where(i < HALF, HALF, -HALF)
         other = tl.load(x + h * SIZE + j, turning, 0.0).to(tl.float32)
         if weight is not None:
-            other *= size * tl.load(weight + j, turning, 0.0)
-        angles += row * 2 * HALF + i % HALF
+            other *= shrink * tl.load(weight + j, i < 2 * HALF, 0.0)
+        angles += tl.program_id(0) * 2 * HALF + i % HALF
         cos, sin = tl.load(angles, i < 2 * HALF, 1.0), tl.load(angles + HALF, i < 2 * HALF, 0.0)
         own = own * cos + other * tl.where(i < HALF, -sin, sin)
     return own

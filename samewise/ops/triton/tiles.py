@@ -39,7 +39,7 @@ def _tiles(*shapes: tuple) -> list[ProductTile]:
 
 
 _MOST = 2**31
-_ROOMY_SMS = (90, 100)  # with 227 KiB of shared memory
+ROOMY_SMS = (90, 100)  # with 227 KiB of shared memory
 _SMALL = ProductTile(32, 32, 32, 4, 2)  # without matrix instructions: float32, and SM 75
 _INTERPRETED = ProductTile(16, 128, 128, 4, 1)
 
@@ -61,7 +61,7 @@ _COMPACT = {  # within 99 KiB of shared memory
     64: _tiles((64, 128, 64, 4, 4), (64, 32, 128, 4, 4)),
     _MOST: _tiles((128, 128, 64, 8, 3), (64, 64, 64, 4, 4)),
 }
-_ANY_ROWS = _tiles((64, 128, 64, 4, 4), (64, 64, 128, 4, 3))
+_ANY_ROWS = _tiles((64, 128, 64, 4, 4), (64, 64, 128, 4, 3))  # where tiles may not follow the rows
 
 
 def may_follow_rows(deterministic: bool) -> bool:
@@ -76,7 +76,7 @@ def _product_table(dtype: torch.dtype, deterministic: bool) -> dict[int, list[Pr
         return {_MOST: [_SMALL]}
     if not may_follow_rows(deterministic):
         return {_MOST: _ANY_ROWS}
-    return _ROOMY if sm in _ROOMY_SMS else _COMPACT
+    return _ROOMY if sm in ROOMY_SMS else _COMPACT
 
 
 def product_tiles(dtype: torch.dtype, deterministic: bool) -> list[ProductTile]:
@@ -97,12 +97,21 @@ def product_tile(rows: int, columns: int, dtype: torch.dtype, deterministic: boo
     return tile
 
 
+def expert_tile(
+    rows: int, top_k: int, experts: int, columns: int, dtype: torch.dtype, deterministic: bool
+) -> ProductTile:
+    """The chosen experts count as one wide product, with the rows of a busy one."""
+    pairs = top_k * (rows if may_follow_rows(deterministic) else 1)
+    busy = min(rows, triton.cdiv(3 * pairs, 2 * experts))  # half as many rows again as the mean
+    return product_tile(busy, columns * min(pairs, experts), dtype, deterministic)
+
+
 def attention_tiles(
     key_size: int, dtype: torch.dtype, deterministic: bool
 ) -> tuple[AttentionTile, AttentionTile]:
     """The tiles for sequences with few new rows, and with many."""
     sm = gpu().sm
-    roomy = sm in _ROOMY_SMS
+    roomy = sm in ROOMY_SMS
     if sm == 0:
         few = many = both = AttentionTile(16, 64, 4, 1)
     elif sm < 80 or dtype == torch.float32:

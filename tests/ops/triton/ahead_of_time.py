@@ -1,26 +1,32 @@
 """Compile kernels without their GPU: `python -m tests.ops.triton.ahead_of_time SM [NAME...]`
 
-Each workload calls ops as a model would. Triton is told that the machine has the given SM, and
-each launch compiles its kernel instead of running it. A kernel joins the check by being launched
-from a workload. Prints one JSON line for each kernel.
+A name is a workload, which calls ops as a model would, or a recipe of `tests.checkpoints`. Triton
+is told that the machine has the given SM, and each launch compiles its kernel instead of running
+it. A kernel joins the check by being launched from a workload. Prints one JSON line for each.
 """
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samewise.contracts.cache import TokenCache
+from samewise.args import ServerArgs, resolve
+from samewise.contracts.cache import CacheLayout, TokenCache
 from samewise.contracts.schemes import SCHEMES
+from samewise.executor.pools import Pools
+from samewise.models import load_model
+from samewise.models.base import Step
 from samewise.ops.base import OpsSettings
 from samewise.ops.batch import Batch, PageMap, SamplingBatch, StateSpans
 from samewise.ops.encoding import quantize
 from samewise.ops.specs import Activation, Attention, Decay, Norm, Routing
 from samewise.ops.triton import TritonOps, matmul, tiles
 from samewise.ops.weights import Weight
+from tests.checkpoints import tiny_checkpoint
 
 WORKLOADS = {}
 
@@ -175,6 +181,15 @@ def every_low_precision_tile(ops):
                 matmul.matmul(x, matrix, tile, ops.dtype)
 
 
+def one_step(ops, family):
+    """A tiny model's own kernels, whose absent operands and odd sizes the workloads may lack."""
+    folder = tiny_checkpoint(family)
+    model = load_model(resolve(ServerArgs(model_path=str(folder), load_format="dummy")), ops)
+    step = Step(padding(16), Pools(model.caches, CacheLayout(16, 0), ops).storage)
+    ops.begin_step(step.batch, step.batch)
+    ops.record(lambda: model.logits(model.forward(step)[0]), step.batch.rows, "body").run()
+
+
 def pretend(sm):
     """Make launches compile for `sm`. Returns the kernels, by hash, as they are compiled."""
     properties = SimpleNamespace(get_device_properties=lambda _: {"multiprocessor_count": 132})
@@ -198,7 +213,8 @@ def pretend(sm):
 def main(sm, names):
     compiled, dtype = pretend(sm), torch.bfloat16 if sm >= 80 else torch.float16
     for name in names or WORKLOADS:
-        WORKLOADS[name](TritonOps(OpsSettings(torch.device("cpu"), dtype, dtype)))
+        work = WORKLOADS.get(name) or partial(one_step, family=name)
+        work(TritonOps(OpsSettings(torch.device("cpu"), dtype, dtype)))
     for kernel in compiled.values():
         facts = {
             "name": kernel.name,

@@ -36,3 +36,10 @@ def test_the_main_kernels_compile(sm):
 def test_every_kernel_compiles_with_every_tile(sm):
     sources = "".join(path.read_text() for path in (ROOT / "samewise/ops/triton").glob("*.py"))
     assert compile_for(sm) == set(re.findall(r"\blaunch\(\s*(_\w+)", sources))
+
+
+@pytest.mark.slow
+def test_whole_models_compile():
+    """The interpreter accepts what the compiler does not, such as a variable that changes type."""
+    families = "qwen3_5_moe", "nemotron_h", "lfm2", "deepseek_v3", "gemma4", "gpt_oss"
+    assert {"_scan", "_convolve", "_sort", "_insert", "_attend"} <= compile_for(90, *families)

@@ -28,6 +28,9 @@ def test_tiles_follow_the_rows_only_where_that_was_shown_safe(tiles, sm, monkeyp
         chosen = {tiles.product_tile(rows, columns, torch.float16, True) for rows in ROWS}
         assert (len(chosen) > 1) == (sm in tiles.SAME_BITS)
         assert chosen <= set(tiles.product_tiles(torch.float16, True))
+    for columns in (256, 1536):
+        chosen = {tiles.expert_tile(rows, 4, 128, columns, torch.float16, True) for rows in ROWS}
+        assert (len(chosen) > 1) == (sm in tiles.SAME_BITS)
     for size in (64, 128, 256, 576):
         few, many = tiles.attention_tiles(size, torch.float16, True)
         assert few.keys == many.keys and (few == many or sm in tiles.SAME_BITS)
@@ -45,6 +48,17 @@ def test_every_product_tile_gives_the_same_bits(tiles, settings, dtype):
     x = (torch.randn(300, 4096) * torch.randn(4096).exp()).to(settings.device, dtype)
     first, *others = (matmul(x, matrix, t, torch.float32) for t in tiles.product_tiles(dtype, True))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(960, 960), (576, 576), (4096, 14336), (7168, 2880)])
+def test_each_threads_prefetch_is_aligned_as_its_instruction_requires(tiles, shape, dtype):
+    from samewise.ops.triton.matmul import prefetch_length
+
+    length = prefetch_length(torch.empty(shape, dtype=dtype, device="meta"))
+    assert 0 < length <= shape[1]
+    for tile in (tile for row in tiles._ROOMY.values() for tile in row):
+        assert length // max(128 // tile.columns, 1) * dtype.itemsize % 16 == 0
 
 
 def test_buckets_hold_their_rows_with_little_padding(settings):
