@@ -283,6 +283,11 @@ def transformers_logprobs(
     return output.logits[0].float().log_softmax(1)
 
 
+def transformers_scores(folder: Path, tokens: list[int]) -> list[float]:
+    """The logprob of each token after the first."""
+    return transformers_logprobs(folder, tokens)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
 @cache
 def _builder_version() -> str:
     sources = map(inspect.getsource, (_save_model, _randomize, _save_tokenizer))

@@ -1,5 +1,6 @@
 """From a resolved context to a model that is ready to run."""
 
+import re
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -8,9 +9,10 @@ import torch
 
 from samewise.args import Context, ModelConfig
 from samewise.contracts.architectures import ARCHITECTURES
+from samewise.contracts.errors import ConfigError
 from samewise.models.base import Model
 from samewise.models.loader import Loader
-from samewise.models.modules import Module
+from samewise.models.modules import TEXT_PREFIXES, Module
 from samewise.models.precision import Precision
 from samewise.models.scope import Scope
 from samewise.models.tensors import Checkpoint, RandomTensors, Tensors
@@ -19,7 +21,7 @@ from samewise.ops.base import Ops, OpsSettings
 
 # A multimodal checkpoint keeps its text model one level down.
 TEXT_MODEL_RENAMES = {
-    r"^(model\.language_model|language_model\.model)\.": "model.",
+    **{f"^{re.escape(prefix)}": "model." for prefix in TEXT_PREFIXES},
     r"^language_model\.lm_head\.": "lm_head.",
 }
 UNUSED_TENSORS = (
@@ -64,4 +66,10 @@ def _family(model: ModelConfig) -> ModuleType:
 def _declare(model: ModelConfig, loader: Loader) -> Model:
     # In a multimodal checkpoint it is the outer config that decides on tying.
     tied = model.raw.get("tie_word_embeddings", model.config["tie_word_embeddings"])
-    return _family(model).build(Scope(loader, model.config).using(tie_word_embeddings=tied))
+    try:
+        return _family(model).build(Scope(loader, model.config).using(tie_word_embeddings=tied))
+    except KeyError as error:
+        raise ConfigError(
+            f"{model.architecture} needs {error}, which the model's config lacks. Check that "
+            f"config.json's architectures and its model_type ({model.raw['model_type']}) agree."
+        ) from error

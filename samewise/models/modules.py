@@ -10,6 +10,7 @@ from torch import Tensor
 # A "latent" is the up-projection of latent attention, which runs transposed.
 Role = Literal["linear", "expert", "embedding", "head", "gate", "latent"]
 Index = tuple[int | slice, ...]
+TEXT_PREFIXES = "model.language_model.", "language_model.model."  # "model." in a multimodal file
 
 
 class Module(NamedTuple):

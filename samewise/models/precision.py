@@ -11,10 +11,10 @@ import torch
 
 from samewise.args import Context
 from samewise.contracts.errors import ConfigError
-from samewise.contracts.published import read_published
+from samewise.contracts.published import Published, read_published
 from samewise.contracts.schemes import NO_SCHEME, SCHEMES, Scheme, find_scheme, parse_rules
 from samewise.models.encoded import EncodedFiles
-from samewise.models.modules import Index, Module, Stored
+from samewise.models.modules import TEXT_PREFIXES, Index, Module, Stored
 from samewise.models.tensors import Tensors
 from samewise.ops import encoding
 from samewise.ops.weights import Weight
@@ -37,8 +37,7 @@ class Precision:
                 return self.ruled[module]
             if published is None:
                 return _by_default(module, default)
-            is_linear = module.role in ("linear", "expert")
-            return published.scheme if is_linear and published.covers(module.name) else None
+            return published.scheme if _is_covered(module, published) else None
 
         self.schemes = {module: choose(module) for module in modules}
         for module, scheme in self.schemes.items():
@@ -84,6 +83,12 @@ class Precision:
 
 def _is_quantizable(module: Module) -> bool:
     return module.role not in ("gate", "latent")
+
+
+def _is_covered(module: Module, published: Published) -> bool:
+    """A multimodal checkpoint lists what it left plain under its own longer names."""
+    names = (re.sub(r"^model\.", prefix, module.name) for prefix in ("model.", *TEXT_PREFIXES))
+    return module.role in ("linear", "expert") and all(map(published.covers, names))
 
 
 def _by_default(module: Module, scheme: Scheme | None) -> Scheme | None:

@@ -117,6 +117,7 @@ class Scope:
         columns: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Part:
+        """As `matrix`, for a module that lies in any `stored` tensors. `bias` is the whole one."""
         *_, outputs, inputs = stored[0].shape
         rows = torch.arange(outputs) if rows is None else rows
         if columns is not None and self.ops.ranks.rank:

@@ -16,8 +16,9 @@ from samewise.models.precision import Precision
 from samewise.models.tensors import Checkpoint
 from samewise.ops import encoding
 from tests import published
-from tests.checkpoints import transformers_logprobs
-from tests.harness import Rig, job
+from tests.checkpoints import transformers_scores
+from tests.harness import Rig
+from tests.models.test_precision import served_error
 from tests.models.test_sharding import TOKENS, run_ranks
 from tests.published import read_tensors
 
@@ -50,14 +51,8 @@ def build(tmp_path_factory):
     return folders
 
 
-def expected_logprobs(decoded):
-    return transformers_logprobs(decoded, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-
-
-def served_logprobs(folder, **flags):
-    rig = Rig(folder, threads=1, max_total_tokens=64, max_running_requests=1, **flags)
-    answer = rig.alone(job(TOKENS, score_from=1, max_new_tokens=0))
-    return torch.tensor([logprob.value for logprob in answer.prompt_logprobs])
+def start(folder, **flags):
+    return Rig(folder, threads=1, max_total_tokens=64, max_running_requests=1, **flags)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -79,7 +74,7 @@ def test_matrices_decode_exactly_as_in_their_library(build, name):
 def test_with_exact_inputs_the_model_is_the_decoded_one(build, monkeypatch, name, ranks):
     encoded, decoded = build(name)
     monkeypatch.setattr(encoding, "round_activations", lambda x, scheme: x)
-    expected = expected_logprobs(decoded).tolist()
+    expected = transformers_scores(decoded, TOKENS)
     assert run_ranks(encoded, ranks)[0] == pytest.approx(expected, abs=1e-3)
 
 
@@ -89,13 +84,13 @@ def test_with_exact_inputs_the_model_is_the_decoded_one(build, monkeypatch, name
 )
 def test_inputs_are_rounded_only_if_the_checkpoint_asks(build, name, low, high):
     encoded, decoded = build(name)
-    assert low <= (served_logprobs(encoded) - expected_logprobs(decoded)).abs().mean() < high
+    assert low <= served_error(start(encoded), decoded) < high
 
 
 def test_rules_convert_published_modules(build):
     encoded, decoded = build("w8a8_int8")
     logprobs, _ = run_ranks(encoded, 2, quantization_rules="*=none")
-    assert logprobs == pytest.approx(expected_logprobs(decoded).tolist(), abs=1e-3)
+    assert logprobs == pytest.approx(transformers_scores(decoded, TOKENS), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "mxfp4", "fp8-stacks"])
@@ -119,9 +114,7 @@ def test_another_scheme_cannot_be_asked_of_a_quantized_checkpoint(build):
 
 def test_codes_without_a_quantization_config_are_refused(build):
     with pytest.raises(ConfigError, match="no quantization_config"):
-        served_logprobs(
-            build("w8a8_int8")[0], json_model_override_args='{"quantization_config": null}'
-        )
+        start(build("w8a8_int8")[0], json_model_override_args='{"quantization_config": null}')
 
 
 @pytest.mark.parametrize("expert", [0, 4])

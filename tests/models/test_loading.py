@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from samewise.args import ServerArgs, resolve
 from samewise.contracts.errors import ConfigError
 from samewise.models import list_modules, loader, tensors
-from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_logprobs, transformers_model
+from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_model, transformers_scores
 from tests.harness import random_tokens
 from tests.published import read_tensors
 from tests.stepping import executor_for, run, scoring, segment
@@ -26,6 +26,10 @@ def logprobs(folder, **flags):
         folder, attention_backend="reference", dtype="float32", threads=1, **flags
     )
     return run(executor, segment(TOKENS, picks=scoring(TOKENS))).logprobs
+
+
+def assert_like_transformers(folder):
+    assert logprobs(folder) == pytest.approx(transformers_scores(folder, TOKENS), abs=1e-3)
 
 
 def weights_of(family):
@@ -79,6 +83,7 @@ def test_a_wrong_tensor_is_refused_by_name(tmp_path, family, name, tensor, messa
         ("deepseek_v3", "scoring_func", "softmax", "scoring_func"),
         ("nemotron_h", "sliding_window", 8, "sliding_window"),
         ("gpt_oss", "swiglu_alpha", 1.0, "swiglu_alpha"),
+        ("mistral", "architectures", ["LlamaForCausalLM"], r"model_type \(mistral\)"),
     ],
 )
 def test_an_unimplemented_setting_is_refused_by_name(tmp_path, family, key, value, named):
@@ -101,17 +106,35 @@ def test_published_extras_are_skipped(tmp_path, family, name):
     assert logprobs(folder) == logprobs(tiny_checkpoint(family))
 
 
-def test_granites_published_layer_names(tmp_path):
-    folder = altered(tmp_path, "granite", layer_types=["mamba", "attention"])
-    assert logprobs(folder) == logprobs(tiny_checkpoint("granite"))
+OLD_ROPE = {"rope_parameters": None, "rope_theta": 500}
+OLD_YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 256, "beta_fast": 32}
+PUBLISHED_SPELLINGS = {
+    "deepseek_v2": OLD_ROPE
+    | {"rope_scaling": OLD_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "qwen2": OLD_ROPE | {"rope_scaling": OLD_YARN, "sliding_window": 5, "layer_types": None},
+    "glm4_moe": OLD_ROPE | {"rope_scaling": None, "partial_rotary_factor": 0.25},
+    "minimax_m2": OLD_ROPE | {"rotary_dim": 12, "use_mtp": True, "qk_norm_type": "per_layer"},
+    "gemma3": OLD_ROPE
+    | {"rope_local_base_freq": 40, "sliding_window_pattern": 2, "layer_types": None},
+    "lfm2": OLD_ROPE | {"intermediate_size": 1, "block_ff_dim": 108, "layer_types": None},
+    "granite": OLD_ROPE | {"layer_types": ["mamba", "attention"]},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "mlp", "attention", "moe"],
+        "time_step_limit": [0.0, math.inf],
+    },
+}
+
+
+@pytest.mark.parametrize("family", PUBLISHED_SPELLINGS)
+def test_configs_as_publishers_spell_them(tmp_path, family):
+    """Most were saved by transformers 4, whose keys differ from those of the tiny checkpoints."""
+    assert_like_transformers(altered(tmp_path, family, **PUBLISHED_SPELLINGS[family]))
 
 
 @pytest.mark.parametrize("factor", [1, 2])
 def test_a_head_beside_a_tied_table_is_treated_as_in_transformers(tmp_path, factor):
     head = weights_of("llama")["model.embed_tokens.weight"] * factor
-    folder = altered(tmp_path, "llama", {"lm_head.weight": head})
-    expected = transformers_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-    assert logprobs(folder) == pytest.approx(expected.tolist(), abs=1e-3)
+    assert_like_transformers(altered(tmp_path, "llama", {"lm_head.weight": head}))
 
 
 def test_a_tied_table_may_be_stored_as_the_head_alone(tmp_path):

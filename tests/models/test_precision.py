@@ -2,8 +2,8 @@
 
 import json
 
+import numpy as np
 import pytest
-import torch
 from click.testing import CliRunner
 
 from samewise.args import ServerArgs, resolve
@@ -14,7 +14,7 @@ from samewise.executor.start import open_ops
 from samewise.models import list_modules, load_model
 from samewise.models.precision import Precision
 from samewise.models.tensors import Checkpoint
-from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_logprobs
+from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_scores
 from tests.harness import Rig, drafting, job, random_tokens
 from tests.models.test_sharding import TOKENS, run_ranks
 from tests.published import BLOCKY
@@ -58,6 +58,20 @@ def test_the_first_matching_rule_wins_over_the_flag():
     assert plan["model.layers.1.mlp.experts.down_proj"] == "int4"
     assert plan["model.layers.0.mlp.down_proj"] == "fp8"
     assert plan["lm_head"] is None
+
+
+def test_a_multimodal_checkpoint_names_its_plain_modules_in_its_own_way():
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+    ignored = [f"model.language_model.layers.{i}.mlp.down_proj" for i in (0, 1)]  # 108 channels
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ignored}
+    settings["config_groups"] = {"all": {"targets": ["Linear"], "weights": weights}}
+    overrides = {
+        "quantization_config": settings,
+        "text_config": {"hidden_size": 96, "head_dim": 32},
+    }
+    plan = plan_of(tiny_checkpoint("gemma3_vision"), json_model_override_args=json.dumps(overrides))
+    assert plan["model.layers.1.mlp.up_proj"] == "w4a16"
+    assert plan["model.layers.1.mlp.down_proj"] is None
 
 
 @pytest.mark.parametrize(
@@ -106,13 +120,13 @@ def test_config_shows_the_bytes_that_loading_takes(monkeypatch, scheme):
 
 
 def mean_error(folder, logprobs):
-    expected = transformers_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-    return (torch.tensor(logprobs) - expected).abs().mean()
+    return np.abs(np.subtract(logprobs, transformers_scores(folder, TOKENS))).mean()
 
 
-def served_error(rig):
+def served_error(rig, original=None):
     answer = rig.alone(job(TOKENS, score_from=1, max_new_tokens=0))
-    return mean_error(rig.context.model.folder, [each.value for each in answer.prompt_logprobs])
+    logprobs = [each.value for each in answer.prompt_logprobs]
+    return mean_error(original or rig.context.model.folder, logprobs)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

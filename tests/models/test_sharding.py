@@ -12,7 +12,7 @@ from samewise.executor.executor import Executor
 from samewise.ops.base import OpsSettings
 from samewise.ops.ranks import Ranks
 from samewise.ops.reference import ReferenceOps
-from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_logprobs
+from tests.checkpoints import RECIPES, tiny_checkpoint, transformers_scores
 from tests.harness import random_tokens
 from tests.stepping import run, scoring, segment
 
@@ -53,10 +53,8 @@ class CountingOps(ReferenceOps):
 def run_ranks(folder, size, **flags):
     """The logprobs of TOKENS, and the most matrix elements that a rank holds."""
     flags |= {"attention_backend": "reference", "dtype": "float32", "max_total_tokens": 64}
-    context, meeting = (
-        resolve(ServerArgs(model_path=str(folder), tp_size=size, **flags)),
-        Meeting(size),
-    )
+    context = resolve(ServerArgs(model_path=str(folder), tp_size=size, device="cpu", **flags))
+    meeting = Meeting(size)
 
     def rank(index):
         ranks = ThreadRanks(index, size, meeting=meeting)
@@ -86,8 +84,8 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_
 )
 def test_ranks_match_transformers(family, size, overrides):
     folder = tiny_checkpoint(family, **overrides)
-    expected = transformers_logprobs(folder, TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]]
-    assert run_ranks(folder, size)[0] == pytest.approx(expected.tolist(), abs=1e-3)
+    expected = transformers_scores(folder, TOKENS)
+    assert run_ranks(folder, size)[0] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "qwen3_moe", "deepseek_v3", "gpt_oss"])
@@ -97,6 +95,5 @@ def test_random_weights_follow_the_seed_and_not_the_ranks(family):
     shared, elements = run_ranks(folder, 2, load_format="dummy")
     assert shared == pytest.approx(whole, abs=1e-4)
     assert elements <= 0.55 * all_elements
-    assert run_ranks(folder, 1, load_format="dummy", random_seed=1)[0] != pytest.approx(
-        whole, abs=0.1
-    )
+    reseeded, _ = run_ranks(folder, 1, load_format="dummy", random_seed=1)
+    assert reseeded != pytest.approx(whole, abs=0.1)

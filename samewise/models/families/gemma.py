@@ -33,15 +33,15 @@ def decoder(root: Scope, layer: Callable[[Scope, int], list[Stage]]) -> Decoder:
 
 def layer(scope: Scope, index: int) -> list[Stage]:
     config = scope.config
-    second = config["model_type"] == "gemma2"
+    is_gemma2 = config["model_type"] == "gemma2"
     attention = Attention(
         scope / "self_attn",
         Rope(scope, config["layer_types"][index]),
         bias=config["attention_bias"],
         output_bias=config["attention_bias"],
-        head_norms=not second,
+        head_norms=not is_gemma2,
         scale=config["query_pre_attn_scalar"] ** -0.5,
         window=layer_window(scope, index),
-        soft_cap=config["attn_logit_softcapping"] if second else None,  # Gemma 3 only stores it
+        soft_cap=config["attn_logit_softcapping"] if is_gemma2 else None,  # Gemma 3 ignores it
     )
     return post_normed(scope, attention, gated_mlp(scope / "mlp"), sandwich=True)

@@ -88,6 +88,7 @@ class NormedAttention(Attention):
 
     def attend(self, inputs: list[Tensor], run: Pass) -> Tensor:
         q, *own = inputs
+        # Without `v_proj`, `own` is the key alone, which serves as the value too.
         k, v = (own[0], self.ops.norm(own[-1], self.v_norm)) if own else (None, None)
         return self.read(self.write(q, k, v, run), run)
 

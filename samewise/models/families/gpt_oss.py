@@ -37,16 +37,16 @@ def layer(scope: Scope, index: int) -> list[Stage]:
 def experts(scope: Scope) -> Experts:
     config = scope.config
     hidden, width = config["hidden_size"], config["intermediate_size"]
+    count = config["num_local_experts"]
 
     def stack(name: str, outputs: int, inputs: int, **share: torch.Tensor) -> Part:
-        module = Module(
-            scope.prefix + name, (config["num_local_experts"], outputs, inputs), "expert"
-        )
-        bias = scope.tensor(f"{name}_bias", *module.shape[:2])
+        module = Module(scope.prefix + name, (count, outputs, inputs), "expert")
+        bias = scope.tensor(f"{name}_bias", count, outputs)
         stored = Stored(module.name, module.shape, transposed=True)
         return scope.part(module, [stored], bias=bias, **share)
 
     own = scope.share_width(width)
+    # In the files, gates and the rows that they gate alternate.
     up = stack("gate_up_proj", 2 * width, hidden, rows=torch.cat([2 * own, 2 * own + 1]))
     down = stack("down_proj", hidden, width, columns=own)
     activation = Activation("swiglu_oai", gated=True, limit=float(config.get("swiglu_limit", 7.0)))

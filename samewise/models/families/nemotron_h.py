@@ -30,7 +30,7 @@ RENAMES = {r"^backbone\.": "model.", r"^model\.embeddings?\.": "model.embed_toke
 def build(root: Scope) -> Decoder:
     config = root.config
     root.require("sliding_window", None)
-    root = root.using(
+    root = root.using(  # its keys, under the names that the shared layers read
         layer_types=config["layers_block_type"],
         num_hidden_layers=len(config["layers_block_type"]),
         rms_norm_eps=config["layer_norm_epsilon"],
@@ -65,13 +65,10 @@ def mixture(scope: Scope) -> Mixer:
     count, width = config["n_routed_experts"], config["moe_intermediate_size"]
     size, own = config["moe_latent_size"] or config["hidden_size"], scope.share_width(width)
     activation = Activation(scope.function("mlp_hidden_act"))
-    experts = Experts(
-        Linear(
-            scope, expert_part(scope, "up_proj", (count, width, size), own), activation=activation
-        ),
-        Linear(scope, expert_part(scope, "down_proj", (count, size, width), columns=own)),
-        biased_routing(scope),
-    )
+    up = expert_part(scope, "up_proj", (count, width, size), rows=own)
+    down = expert_part(scope, "down_proj", (count, size, width), columns=own)
+    routing = biased_routing(scope)
+    experts = Experts(Linear(scope, up, activation=activation), Linear(scope, down), routing)
     shared = plain_mlp(scope / "shared_experts", config["moe_shared_expert_intermediate_size"])
     return (LatentMixture if config["moe_latent_size"] else Mixture)(scope, experts, shared)
 

@@ -26,6 +26,7 @@ from samewise.models.scope import Scope
 
 def build(root: Scope) -> Decoder:
     if root.config["model_type"] != "qwen3_next":
+        # Qwen3.5 ignores these keys, whatever its config says.
         root = root.using(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=())
     return Decoder(replace(root, norm_offset=1.0), layer)
 

@@ -31,6 +31,7 @@ class Absorbed:
 
 class LatentAttention:
     def __init__(self, scope: Scope) -> None:
+        # Only the rotary channels turn, and the latents' norms have an epsilon of their own.
         scope = scope.using(head_dim=scope.config["qk_rope_head_dim"], rms_norm_eps=1e-6)
         config, self.ops = scope.config, scope.ops
         heads, bias = config["num_attention_heads"], config["attention_bias"]
@@ -42,10 +43,9 @@ class LatentAttention:
             pairs = pairs.view(-1, 2).T.flatten()
 
         own = scope.share(heads, plain + rotary).view(-1, plain + rotary)
+        q_name = "q_b_proj" if rank else "q_proj"  # with a rank, queries have a latent too
         q_parts = [
-            scope.matrix(
-                "q_b_proj" if rank else "q_proj", heads * (plain + rotary), rank, rows=rows
-            )
+            scope.matrix(q_name, heads * (plain + rotary), rank, rows=rows)
             for rows in (own[:, plain + pairs].flatten(), own[:, :plain].flatten())
         ]
         kv_parts = [

@@ -63,6 +63,7 @@ def split(x: Tensor, *widths: int) -> list[Tensor]:
 def _join(
     vectors: list[Tensor | None], widths: list[int], weight: Weight, neutral: float
 ) -> Tensor | None:
+    """The parts' biases or scales side by side, with `neutral` for a part that has none."""
     if all(vector is None for vector in vectors):
         return None
     stack = weight.values.shape[:-2]

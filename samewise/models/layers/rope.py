@@ -14,7 +14,10 @@ Parameters = Mapping[str, Any]
 
 
 class Rope:
-    """The config's `rope_parameters`, or its entry for `layer_type` if it has one for each."""
+    """The config's `rope_parameters`, or its entry for `layer_type` if it has one for each.
+
+    `partial`: the family obeys `partial_rotary_factor`. In others it is refused.
+    """
 
     def __init__(self, scope: Scope, layer_type: str | None = None, partial: bool = False) -> None:
         self.ops = scope.ops
@@ -38,7 +41,7 @@ class Rope:
         plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
         self.frequencies = SCALINGS[kind](plain, parameters).to(self.ops.settings.device)
         self.scale = _yarn_scale(parameters) if kind == "yarn" else 1.0
-        self.key = self.scale, *self.frequencies.tolist()
+        self.key = self.scale, *self.frequencies.tolist()  # layers that agree share their angles
 
     def angles(self, run: Pass) -> Tensor:
         positions = run.step.batch.positions

@@ -1,3 +1,5 @@
+"""The functions that follow a matrix product."""
+
 from collections.abc import Callable
 
 import torch

@@ -1,3 +1,5 @@
+"""Choosing experts, as `specs.Routing` defines it."""
+
 import torch
 from torch import Tensor
 
