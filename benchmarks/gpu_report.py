@@ -1,6 +1,6 @@
 """Check and time the GPU back ends, offline and on random weights.
 
-    python benchmarks/gpu_report.py [--output report.json] [PART...]
+    python -m benchmarks.gpu_report [--output report.json] [PART...]
 
 Each part runs in its own process, so a failure costs only that part, and the JSON file is rewritten
 after each. Naming parts also reaches those in `EXTRA_RUNS`. Speculation is off throughout.
@@ -8,7 +8,6 @@ after each. Naming parts also reaches those in `EXTRA_RUNS`. Speculation is off 
 
 import argparse
 import json
-import math
 import random
 import subprocess
 import sys
@@ -16,9 +15,16 @@ import time
 from pathlib import Path
 
 import psutil
-from shapes import shape_folder
+
+from benchmarks.shapes import shape_folder
 
 ROOT = Path(__file__).parents[1]
+COMMON = {
+    "device": "cuda",
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "speculative_algorithm": "NONE",
+}
 FAST = {"attention_backend": "triton", "enable_deterministic_inference": False}
 FLASHINFER = {"attention_backend": "flashinfer"}
 ALL, ALONE, MANY = ("decode", "prefill", "promise", "many"), ("decode", "prefill"), ("many",)
@@ -65,28 +71,27 @@ def limits():
 
 def tests():
     """Parity and invariance of each op, and the promise on tiny models."""
-    command = [sys.executable, "-m", "pytest", "-q", "-rf", "--tb=no", "-m", "not slow"]
-    command += [
-        "-n",
-        str(min(psutil.cpu_count(), 12)),
-        "tests/ops",
-        "tests/models/test_families.py",
-    ]
+    command = [sys.executable, "-m", "pytest", "tests/ops", "tests/models/test_families.py"]
+    command += ["-q", "-rfE", "--tb=no", "-m", "not slow", "-n", str(min(psutil.cpu_count(), 12))]
     ops = "(triton or flashinfer) and not compilation"
     families = "depends and bfloat16 and (qwen3_5_moe or deepseek_v3 or gpt_oss)"
     done = subprocess.run([*command, "-k", f"{ops} or {families}"], cwd=ROOT, capture_output=True)
-    *lines, summary = done.stdout.decode().splitlines()
-    yield "summary", summary
-    yield "failed", [line for line in lines if line.startswith("FAILED")]
+    lines = done.stdout.decode().splitlines()
+    yield "summary", lines[-1] if lines else "pytest did not start"
+    yield "failed", [line for line in lines if line.startswith(("FAILED", "ERROR"))]
+    if done.returncode:
+        sys.exit(f"pytest ended with status {done.returncode}. {done.stderr.decode()}")
+
+
+CHECKS = {"limits": limits, "tests": tests}
 
 
 class Run:
     def __init__(self, shape, flags):
         from samewise import Engine
 
-        self.folder, self.random = shape_folder(shape), random.Random(0)
-        self.flags = {"load_format": "dummy", "skip_tokenizer_init": True} | flags
-        self.engine = Engine(str(self.folder), speculative_algorithm="NONE", **self.flags)
+        self.shape, self.flags, self.random = shape, flags, random.Random(0)
+        self.engine = Engine(str(shape_folder(shape)), **COMMON | flags)
 
     def prompt(self, length):
         return [self.random.randrange(10, 30_000) for _ in range(length)]
@@ -103,30 +108,21 @@ class Run:
         self.generate(prompts, lengths)
         return time.perf_counter() - began
 
-    def parameters(self, roles):
-        """Those that one token passes through, in matrices of the given roles."""
-        from samewise.args import ServerArgs, resolve
-        from samewise.models import list_modules
+    def parameters(self):
+        from benchmarks.families import active_parameters  # its imports would delay the first token
 
-        model = resolve(ServerArgs(model_path=str(self.folder), **self.flags)).model
-        used = model.config.get("num_experts_per_tok")
-        return sum(
-            math.prod(module.shape[-2:]) * (used if module.role == "expert" else 1)
-            for module in list_modules(model)
-            if module.role in roles
-        )
+        return active_parameters(self.shape)
 
     def decode(self):
         first, whole = (min(self.seconds([128], [n]) for _ in range(2)) for n in (1, 257))
         yield "decode_tokens_per_second", 256 / (whole - first)
         if "quantization" not in self.flags:
-            weights = 2 * self.parameters({"linear", "expert", "gate", "latent", "head"})
-            yield "decode_bytes_per_second", weights * 256 / (whole - first)
+            yield "decode_bytes_per_second", 2 * sum(self.parameters()) * 256 / (whole - first)
 
     def prefill(self):
         """Only the weights' products count as work, though the time includes attention."""
         seconds = sorted(self.seconds([PROMPT_TOKENS], [1]) for _ in range(4))[1]
-        weights = self.parameters({"linear", "expert", "gate", "latent"})
+        weights, _ = self.parameters()
         yield "prefill_tokens_per_second", PROMPT_TOKENS / seconds
         yield "prefill_flops", 2 * weights * PROMPT_TOKENS / seconds
 
@@ -160,8 +156,8 @@ class Run:
 
 
 def figures(part):
-    if part in ("limits", "tests"):
-        yield from globals()[part]()
+    if part in CHECKS:
+        yield from CHECKS[part]()
         return
     shape, flags, measures = (RUNS | EXTRA_RUNS)[part]
     run = Run(shape, flags)
@@ -173,9 +169,10 @@ def figures(part):
 
 
 def run_part(part, timeout):
-    command, began = [sys.executable, __file__, "--child", part], time.perf_counter()
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--child", part]
+    began = time.perf_counter()
     try:
-        done = subprocess.run(command, capture_output=True, timeout=timeout)
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=timeout)
         output, error = done.stdout, done.returncode and done.stderr.decode()[-3000:]
     except subprocess.TimeoutExpired as expired:
         output, error = expired.stdout or b"", f"not done after {timeout} s"
@@ -195,7 +192,7 @@ def add_shares(report, part):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["limits", "tests", *RUNS])
+    parser.add_argument("parts", nargs="*", default=[*CHECKS, *RUNS])
     parser.add_argument("--output", type=Path, default=Path("gpu_report.json"))
     parser.add_argument("--timeout", type=int, default=240, help="seconds for one part")
     parser.add_argument("--child", help=argparse.SUPPRESS)
@@ -204,7 +201,7 @@ def main():
         for figure in figures(arguments.child):
             print(json.dumps(figure), flush=True)
         return
-    if unknown := set(arguments.parts) - {"limits", "tests", *RUNS, *EXTRA_RUNS}:
+    if unknown := set(arguments.parts) - {*CHECKS, *RUNS, *EXTRA_RUNS}:
         parser.error(f"no part is named {', '.join(sorted(unknown))}")
     report = {}
     for part in arguments.parts:
@@ -214,7 +211,7 @@ def main():
         print(part, flush=True)
         for name, value in report[part].items():
             print(f"  {name}: {f'{value:.4g}' if isinstance(value, float) else value}", flush=True)
-    sys.exit(any(found.get("error") or found.get("failed") for found in report.values()))
+    sys.exit(any("error" in found for found in report.values()))
 
 
 if __name__ == "__main__":

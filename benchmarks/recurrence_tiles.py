@@ -1,6 +1,6 @@
 """Time the Triton recurrence and convolution with several tiles on this GPU, and check each one.
 
-Run `python benchmarks/recurrence_tiles.py`. The first tile of each kernel is the one in use.
+Run `python -m benchmarks.recurrence_tiles`. The first tile of each kernel is the one in use.
 """
 
 from functools import partial
