@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from samewise.contracts.architectures import ARCHITECTURES
 from samewise.contracts.dflash import read_draft_config
 from samewise.contracts.errors import ConfigError
 
+_WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _CONFIG_FILES = ["config.json", "generation_config.json", _INDEX, "mask_embedding.pt"]
 _TOKENIZER_FILES = [
@@ -54,10 +57,13 @@ def read_draft(location: str, target: ModelConfig) -> ModelConfig:
 
 
 def fetch_tokenizer(location: str, revision: str | None, with_code: bool) -> str:
+    def has_settings(folder: Path) -> bool:
+        return _holds(folder, "tokenizer_config.json")
+
     patterns = _TOKENIZER_FILES + (["*.py", "*.model", "*.tiktoken"] if with_code else [])
-    folder = _fetch("--tokenizer-path", location, revision, patterns, ["tokenizer_config.json"])
-    if not (folder / "tokenizer.json").is_file():
-        _fetch("--tokenizer-path", location, revision, _VOCABULARY_FILES, [])
+    folder = _fetch("--tokenizer-path", location, revision, patterns, has_settings)
+    if not _holds(folder, "tokenizer.json"):
+        _fetch("--tokenizer-path", location, revision, _VOCABULARY_FILES, _has_vocabulary)
     return str(folder)
 
 
@@ -79,18 +85,17 @@ def read_chat_template(tokenizer_folder: str, replacement: str | None) -> str:
 def fetch_weights(flag: str, location: str, model: ModelConfig) -> int:
     """Fetch only the files that the index lists, and return their size in bytes."""
     folder = Path(model.folder)
-    names = ["model.safetensors"]
-    if (folder / _INDEX).is_file():
+    names = [_WEIGHTS]
+    if _holds(folder, _INDEX):
         names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    if not Path(location).expanduser().is_dir():
-        # A snapshot's folder is named after its commit, so the weights match the config.
-        _fetch(flag, location, folder.name, names, names)
+    # A snapshot's folder is named after its commit, so the weights match the config.
+    _fetch(flag, location, folder.name, names, lambda folder: _holds(folder, *names))
     if not any(folder.glob("*.safetensors")):
         raise ConfigError(
             f"{location} has no safetensors files, and samewise loads no other format. Convert"
             " the weights, or pass --load-format dummy for random ones"
         )
-    return sum((folder / name).stat().st_size for name in names if (folder / name).is_file())
+    return sum((folder / name).stat().st_size for name in names if _holds(folder, name))
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -109,8 +114,8 @@ def _special_float(entry: dict[str, Any]) -> Any:
 
 
 def _read_config(flag: str, location: str, revision: str | None) -> tuple[Path, dict[str, Any]]:
-    folder = _fetch(flag, location, revision, _CONFIG_FILES, ["config.json"])
-    if not (folder / "config.json").is_file():
+    folder = _fetch(flag, location, revision, _CONFIG_FILES, _has_model)
+    if not _holds(folder, "config.json"):
         raise ConfigError(
             f"{flag} {location} has no config.json. Give a checkpoint in transformers' format"
         )
@@ -142,10 +147,27 @@ def _with_defaults(raw: dict[str, Any], location: str) -> dict[str, Any]:
         raise ConfigError(f"the config.json of {location} is not valid: {reason}") from None
 
 
+def _holds(folder: Path, *names: str) -> bool:
+    return all((folder / name).is_file() for name in names)
+
+
+def _has_model(folder: Path) -> bool:
+    """config.json alone proves nothing: loading a tokenizer leaves it in the hub's cache."""
+    return any(_holds(folder, "config.json", name) for name in (_WEIGHTS, _INDEX))
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return _holds(folder, "vocab.json", "merges.txt") or _holds(folder, "tokenizer.model")
+
+
 def _fetch(
-    flag: str, location: str, revision: str | None, patterns: list[str], expected: list[str]
+    flag: str,
+    location: str,
+    revision: str | None,
+    patterns: list[str],
+    is_complete: Callable[[Path], bool],
 ) -> Path:
-    """The folder of `location`. The hub is asked only if the cache lacks a file."""
+    """The folder of `location`. The hub is asked only if the cached one is not complete."""
     path = Path(location).expanduser()
     if path.is_dir():
         return path.absolute()
@@ -162,12 +184,9 @@ def _fetch(
         )
 
     try:
-        try:
-            folder = snapshot(offline=True)
-            if all((folder / name).is_file() for name in expected):
+        with suppress(errors.LocalEntryNotFoundError):
+            if is_complete(folder := snapshot(offline=True)):
                 return folder
-        except errors.LocalEntryNotFoundError:
-            pass
         return snapshot(offline=False)
     except errors.GatedRepoError:
         remedy = "it is gated. Ask for access on its hub page, then run `hf auth login`"

@@ -3,7 +3,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from msgspec.structs import replace
 
 from samewise.args import ServerArgs, resolve
@@ -30,6 +30,13 @@ def test_a_hub_model_downloads_only_what_is_needed_and_only_once(tmp_path, monke
         monkeypatch.setattr(socket.socket, call, lambda *_: pytest.fail("the network was used"))
     monkeypatch.setattr("ssl.SSLSocket.send", lambda *_: pytest.fail("the network was used"))
     assert resolve(args) == first
+
+
+def test_files_that_another_program_left_in_the_cache_are_completed(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    hf_hub_download(SMOL, "config.json")
+    context = resolve(ServerArgs(model_path=SMOL, skip_tokenizer_init=True), weights=False)
+    assert context.model.generation["eos_token_id"] == 2
 
 
 @pytest.mark.parametrize(
