@@ -13,29 +13,29 @@ import msgspec
 
 from samewise.contracts.errors import ConfigError
 
+_LARGEST = 2**63 - 1  # that the message to the scheduler can carry
+
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
-    section: str
+    section: "Section"
     help: str
     automatic: str | None = None  # how rules choose the value; None if they may not
-    minimum: float | None = None
-    maximum: float | None = None
+    minimum: float = 0
+    maximum: float = _LARGEST
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict)
     aliases: tuple[str, ...] = ()  # other names of the field
     envvar: str | None = None
     secret: bool = False
-    changes_answers: bool = False  # so a batch job cannot resume with another value
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
-    changes_answers: bool = False
+    changes_answers: bool = False  # so a batch job cannot resume with other values
 
     def option(self, default: Any, help: str, **details: Any) -> Any:
-        details.setdefault("changes_answers", self.changes_answers)
-        option = Option(section=self.title, help=help, **details)
+        option = Option(section=self, help=help, **details)
         return dataclasses.field(
             default=default, repr=not option.secret, metadata={"option": option}
         )
@@ -57,8 +57,8 @@ class Field:
         return get_args(self.type) if get_origin(self.type) is Literal else ()
 
     @property
-    def is_json(self) -> bool:
-        return get_origin(self.type) is dict
+    def is_number(self) -> bool:
+        return self.type in (int, float)
 
     def clean(self, value: Any) -> Any:
         """The value in its one spelling, or None if it is left open."""
@@ -74,18 +74,28 @@ class Field:
             value = os.fspath(value)
         if self.choices:
             return self._choice(value)
+        if self.is_number:
+            return self._number(value)
         try:
-            if self.is_json and isinstance(value, str):
+            if get_origin(self.type) is dict and isinstance(value, str):
                 value = json.loads(value)
-            value = msgspec.convert(value, self.type)
+            return msgspec.convert(value, self.type)
         except (json.JSONDecodeError, msgspec.ValidationError) as error:
             raise ConfigError(f"{flag(self.name)} is not valid: {error}") from None
+
+    def _number(self, value: Any) -> float:
+        try:
+            number = self.type(value) if isinstance(value, str) else value
+            number = msgspec.convert(number, self.type)
+        except (ValueError, msgspec.ValidationError):
+            kind = "a whole number" if self.type is int else "a number"
+            raise ConfigError(f"{flag(self.name)} takes {kind}, not {value!r}") from None
         low, high = self.option.minimum, self.option.maximum
-        if low is not None and not value >= low:
-            raise ConfigError(f"{flag(self.name)} must be at least {low}, not {value}")
-        if high is not None and not value <= high:
-            raise ConfigError(f"{flag(self.name)} must be at most {high}, not {value}")
-        return value
+        if not number >= low:  # and not NaN
+            raise ConfigError(f"{flag(self.name)} must be at least {low}, not {number}")
+        if number > high:
+            raise ConfigError(f"{flag(self.name)} must be at most {high}, not {number}")
+        return number
 
     def _choice(self, value: Any) -> str:
         spellings = {choice.lower(): choice for choice in self.choices} | dict(self.option.synonyms)

@@ -6,10 +6,12 @@ from samewise.contracts.errors import ConfigError
 MODEL_RULES = RuleSet()
 
 
-@MODEL_RULES.rule("Gemma")
-def gemma_overflows_float16(view: View) -> Declarations | None:
+@MODEL_RULES.rule("Gemma", "GptOss")
+def overflows_float16(view: View) -> Declarations | None:
     if view.args.dtype == "float16":
-        raise ConfigError("Gemma overflows in --dtype float16. Pass bfloat16 or float32")
+        raise ConfigError(
+            f"{view.model.architecture} overflows in --dtype float16. Pass bfloat16 or float32"
+        )
     if view.platform.device == "cuda":
         return {"dtype": "bfloat16" if view.platform.has_bfloat16 else "float32"}
     return None

@@ -2,6 +2,7 @@
 
 from samewise.args import parsers, traits
 from samewise.args.rules import Declarations, Required, RuleSet, View
+from samewise.args.server_args import FIELDS
 from samewise.contracts.capabilities import BACKENDS, Needs
 from samewise.contracts.errors import ConfigError
 from samewise.contracts.published import read_published
@@ -75,14 +76,19 @@ def same_as_dtype(view: View) -> Declarations:
 @PASSES.rule()
 def published_quantization(view: View) -> Declarations | None:
     asked, published = view.args.quantization, read_published(view.model.raw)
+    if published is None or (asked and published.is_called(asked)):
+        return None
+    reason = f"the checkpoint is quantized already, as {published.scheme.name}"
+    return {"quantization": Required(published.scheme.name, reason)}
+
+
+@PASSES.rule()
+def schemes_exist(view: View) -> None:
+    """Each call raises for a name that it does not know."""
+    if view.args.quantization and read_published(view.model.raw) is None:
+        find_scheme(view.args.quantization)
     if view.args.quantization_rules:
         parse_rules(view.args.quantization_rules)
-    if published is None:
-        find_scheme(asked or "none")
-    elif asked is None or not published.is_called(asked):
-        reason = f"the checkpoint is quantized already, as {published.scheme.name}"
-        return {"quantization": Required(published.scheme.name, reason)}
-    return None
 
 
 # Tensor parallelism
@@ -187,6 +193,11 @@ def device_budgets(view: View) -> Declarations:
     }
 
 
+@PASSES.rule(when=lambda view: view.args.chunked_prefill_size == 0)
+def steps_hold_tokens(view: View) -> None:
+    raise ConfigError("--chunked-prefill-size must be positive, or -1 for the context length")
+
+
 @PASSES.default("mamba_radix_cache_strategy")
 def room_for_snapshots(view: View) -> str:
     """With one slot, the running request holds it, and no snapshot could be kept."""
@@ -213,4 +224,5 @@ def available_drafter(view: View) -> Declarations:
 def draft_block_size(view: View) -> int:
     if view.args.speculative_algorithm == "NONE":
         return 1
-    return view.draft.config["block_size"] if view.draft else 16
+    most = int(FIELDS["speculative_num_draft_tokens"].option.maximum)
+    return min(view.draft.config["block_size"], most) if view.draft else 16

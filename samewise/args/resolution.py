@@ -18,7 +18,7 @@ _BITS = {"bfloat16": 16, "float16": 16, "float32": 32}
 
 def resolve(args: ServerArgs, platform: Platform | None = None, weights: bool = True) -> Context:
     """Fill in every open argument. `weights` also downloads those, once the rest is valid."""
-    on_cpu = "cpu" in (args.device, args.device or args.attention_backend)
+    on_cpu = (args.device or args.attention_backend) == "cpu"
     platform = platform or detect_platform(with_gpu=not on_cpu)
     if on_cpu:
         platform = platform.without_gpu()
@@ -74,8 +74,6 @@ def _check_memory(view: View, stored_bytes: int) -> None:
 def _in_plain_terms(args: ServerArgs, tokenizer_folder: str) -> ServerArgs:
     """Spell out what the user's shorthands stand for, so that no component has to."""
     chunk = args.chunked_prefill_size
-    if chunk == 0:
-        raise ConfigError("--chunked-prefill-size must be positive, or -1 for the context length")
     return replace(
         args,
         tokenizer_path=tokenizer_folder,

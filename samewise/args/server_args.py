@@ -46,7 +46,8 @@ class ServerArgs:
         "auto", "Weights load from safetensors; `dummy` makes random ones."
     )
     trust_remote_code: bool = _model.option(
-        False, "Let a checkpoint's own tokenizer code run. Its model code never does."
+        False,
+        "Run a checkpoint's tokenizer code if it has no tokenizer.json. Model code never runs.",
     )
     json_model_override_args: dict[str, Any] | None = _model.option(
         None, "A JSON object that replaces entries of the model's config.json."
@@ -89,11 +90,11 @@ class ServerArgs:
         "The format of the model's reasoning.", "by the chat template", synonyms=REASONING_SYNONYMS
     )
     random_seed: int | None = _answers.option(
-        None, "Seeds dummy weights, and the seeds given to requests that bring none.", minimum=0
+        None, "Seeds dummy weights, and the seeds given to requests that bring none."
     )
 
     host: str = _serving.option("127.0.0.1", "The address to listen on.")
-    port: int = _serving.option(30000, "The port to listen on.", minimum=0, maximum=65535)
+    port: int = _serving.option(30000, "The port to listen on.", maximum=65535)
     api_key: str | None = _serving.option(
         None,
         "A bearer token that every route but health requires.",
@@ -117,10 +118,12 @@ class ServerArgs:
         None, "The most tokens that the KV cache holds, if fewer than memory allows.", minimum=1
     )
     max_running_requests: int = _memory.resolvable(
-        "The most requests that run at once.", "by device", minimum=1
+        "The most requests that run at once.", "256", minimum=1
     )
     chunked_prefill_size: int = _memory.resolvable(
-        "The most tokens in one step; -1 is the context length.", "by device", minimum=-1
+        "The most tokens in one step; -1 is the context length.",
+        "512 on a CPU, 4096 on a GPU",
+        minimum=-1,
     )
     page_size: int = _memory.resolvable("Tokens in a page of the KV cache.", "16", minimum=1)
     disable_radix_cache: bool = _memory.option(False, "Reuse no prefixes between requests.")
@@ -174,7 +177,7 @@ class ServerArgs:
         1, "Ranks that share the model.", minimum=1, aliases=("tensor_parallel_size", "tp")
     )
     nnodes: int = _parallel.option(1, "Machines that the ranks are spread over.", minimum=1)
-    node_rank: int = _parallel.option(0, "This machine's index; 0 serves the API.", minimum=0)
+    node_rank: int = _parallel.option(0, "This machine's index; 0 serves the API.")
     dist_init_addr: str | None = _parallel.option(None, "HOST:PORT where machine 0 awaits ranks.")
     dist_timeout: float = _parallel.option(
         600.0, "Seconds after which a rank that does not answer counts as hung.", minimum=0.1

@@ -51,12 +51,10 @@ def custom_id_of(text: str) -> str | None:
 class Job:
     def __init__(self, args: ServerArgs) -> None:
         self._seed = args.random_seed or 0
+        fields = [field for field in FIELDS.values() if field.option.section.changes_answers]
+        # Without the defaults, so that a new flag leaves the ids of earlier jobs as they are.
         self._settings = msgspec.json.encode(
-            {
-                name: value
-                for name, field in FIELDS.items()
-                if field.option.changes_answers and (value := getattr(args, name)) != field.default
-            }
+            {f.name: value for f in fields if (value := getattr(args, f.name)) != f.default}
         )
 
     def id_of(self, item: Item) -> str:

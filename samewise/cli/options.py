@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import MISSING
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +14,8 @@ from samewise.args.fields import Field, flag
 from samewise.args.server_args import FIELDS
 
 Command = Callable[..., Any]
+
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 # What means nothing without an HTTP server.
 SERVER_ONLY = ("host", "port", "api_key", "max_queued_requests")
@@ -28,7 +31,7 @@ def server_options(
     """
     if function is None:
         return functools.partial(server_options, without=without, optional=optional)
-    fields = [f for f in FIELDS.values() if not {f.name, f.option.section} & set(without)]
+    fields = [f for f in FIELDS.values() if not {f.name, f.option.section.title} & set(without)]
 
     @functools.wraps(function)
     def command(**values: Any) -> Any:
@@ -66,7 +69,7 @@ def describe_default(field: Field) -> str | None:
 
 
 def _option(field: Field, optional: bool) -> click.Option:
-    """Only numbers are parsed here. ServerArgs checks the rest, as it does for the Engine."""
+    """Values pass as text. ServerArgs parses and checks them, as it does for the Engine."""
     text = field.option.help
     if field.choices:
         text += f" One of {', '.join(field.choices)}."
@@ -74,7 +77,8 @@ def _option(field: Field, optional: bool) -> click.Option:
         text += f" [default: {default}]"
     return click.Option(
         [field.name, *spellings(field)],
-        type=field.type if field.type in (int, float, bool) else str,
+        type=bool if field.type is bool else str,
+        metavar="NUMBER" if field.is_number else None,
         is_flag=field.type is bool or None,
         help=text.replace("`", ""),
         envvar=field.option.envvar,

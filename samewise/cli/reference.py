@@ -23,14 +23,14 @@ samewise config --model-path HuggingFaceTB/SmolLM2-360M-Instruct
 samewise config --model-path HuggingFaceTB/SmolLM2-360M-Instruct --assume-platform sm90 --json
 ```
 
-A hub model that is in the local cache starts without the network, so it stays at the revision that
-was downloaded. `hf download NAME` updates it.
+A hub model whose weights are in the local cache starts without the network, so it stays at the
+revision that was downloaded. `hf download NAME` updates it.
 """
 
 
 def render() -> str:
     parts = [_INTRODUCTION]
-    for section, fields in groupby(FIELDS.values(), lambda field: field.option.section):
+    for section, fields in groupby(FIELDS.values(), lambda field: field.option.section.title):
         rows = "".join(map(_row, fields))
         parts.append(f"## {section}\n\n| Flag | Default | Meaning |\n|---|---|---|\n{rows}")
     return "\n".join(parts)

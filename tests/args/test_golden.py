@@ -89,6 +89,7 @@ def test_each_sm(resolved, sm):
         ("Gemma3", "sm80", FAST, "flashinfer", "bfloat16"),
         ("Gemma3", "cpu", {}, "cpu", "bfloat16"),
         ("GptOss", "sm90", FAST, "triton", "bfloat16"),
+        ("GptOss", "sm75", {}, "triton", "float32"),
         ("DeepseekV3", "sm90", {}, "triton", "bfloat16"),
         ("DeepseekV3", "sm100", FAST, "flashinfer", "bfloat16"),
         ("Qwen3_5", "sm120", {}, "triton", "bfloat16"),
@@ -230,6 +231,11 @@ def test_speculation(resolved, draft, flags, with_draft, expected):
     context = resolved(speculative_draft_model_path=draft if with_draft else None, **flags)
     assert chosen(context, "speculative_algorithm", "speculative_num_draft_tokens") == expected
     assert (context.draft is not None) == (expected[0] == "DFLASH")
+
+
+def test_a_block_longer_than_a_step_can_verify_is_cut(resolved, draft):
+    (draft / "config.json").write_text(json.dumps(DRAFT | {"dflash_config": {"block_size": 128}}))
+    assert resolved(speculative_draft_model_path=draft).args.speculative_num_draft_tokens == 64
 
 
 def test_a_draft_is_checked_before_any_weight_loads(resolved, draft):

@@ -48,6 +48,11 @@ def test_config_gives_each_value_with_its_source():
     assert entries["api_key"]["value"] == "***"
 
 
+def test_auto_leaves_a_number_to_its_rule():
+    entries = json.loads(config("--page-size=auto", "--json").stdout)
+    assert entries["page_size"] == {"value": 16, "source": "default_page"}
+
+
 def test_the_key_can_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("SAMEWISE_API_KEY", "hunter2")
     assert json.loads(config("--json").stdout)["api_key"]["source"] == "user"
