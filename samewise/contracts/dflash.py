@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from samewise.contracts.errors import ConfigError
 
@@ -22,7 +24,20 @@ _VARIANT_KEYS = {
     "Speculators": ("speculators_model_type", "aux_hidden_state_layer_ids"),
     "quantized": ("quantization_config",),
 }
-_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class _Stated(msgspec.Struct):
+    """The entries that every draft needs, with the format's defaults."""
+
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    block_size: int = 16
+    target_layer_ids: tuple[int, ...] = ()
+    mask_token_id: int | None = None
+    mask_token: str = "<|MASK|>"
 
 
 @dataclass(frozen=True)
@@ -46,14 +61,16 @@ def read_draft_config(raw: Config, target: Config) -> DraftConfig:
     settings = _without_nulls(text) | _without_nulls(raw.get("dflash_config") or {})
     architecture = (raw.get("architectures") or ["(none)"])[0]
     _refuse_variants(architecture, settings)
-    if missing := [key for key in _SIZES if key not in settings]:
-        raise ConfigError(f"The draft's config.json lacks {', '.join(missing)}.")
+    try:
+        stated = msgspec.convert(settings, _Stated)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The draft's config.json is not valid: {error}.") from None
 
-    target_depth, depth = target["num_hidden_layers"], settings["num_hidden_layers"]
+    target_depth, depth = target["num_hidden_layers"], stated.num_hidden_layers
     config = DraftConfig(
-        block_size=settings.get("block_size", 16),
-        taps=tuple(settings.get("target_layer_ids") or default_taps(target_depth, depth)),
-        mask_token=settings.get("mask_token_id", settings.get("mask_token", "<|MASK|>")),
+        block_size=stated.block_size,
+        taps=stated.target_layer_ids or tuple(default_taps(target_depth, depth)),
+        mask_token=stated.mask_token if stated.mask_token_id is None else stated.mask_token_id,
         layers=_layers(settings, architecture == MUSE_GLIMMER),
         network=_network(settings),
     )

@@ -62,11 +62,11 @@ def _skipped(settings: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _block_fp8(settings: Mapping[str, Any]) -> Published:
     for key, supported in (
-        ("activation_scheme", "dynamic"),
-        ("fmt", "e4m3"),
-        ("expert_dtype", "fp8"),
+        ("activation_scheme", ["dynamic"]),
+        ("fmt", ["e4m3", "float8_e4m3fn"]),
+        ("expert_dtype", ["fp8"]),
     ):
-        if (settings.get(key) or supported) != supported:
+        if settings.get(key) and settings[key] not in supported:
             _refuse(f"fp8 with {key}={settings[key]}")
     block = settings.get("weight_block_size")
     if not block or block[1] not in _FP8_BLOCKS:

@@ -40,6 +40,8 @@ def test_is_causal_governs_a_draft_without_layer_types():
         ({"hidden_act": "swigluoai"}, "swigluoai"),
         ({"speculators_model_type": "dflash"}, "Speculators"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ({"intermediate_size": None}, "missing .*intermediate_size"),
+        ({"dflash_config": {"block_size": "16"}}, "not valid.*block_size"),
         ({"hidden_size": 80}, "hidden_size is 80"),
         ({"num_target_layers": 36}, "num_target_layers is 36"),
         ({"dflash_config": {"target_layer_ids": [2]}}, "target_layer_ids"),

@@ -26,6 +26,11 @@ def test_a_multimodal_checkpoint_may_keep_the_settings_with_its_text_model():
     assert (published.scheme.name, published.block_rows) == ("fp8", 128)
 
 
+@pytest.mark.parametrize("spelling", ["e4m3", "float8_e4m3fn"])
+def test_both_names_of_the_fp8_format(spelling):
+    assert read_published({"quantization_config": FP8 | {"fmt": spelling}}).scheme.name == "fp8"
+
+
 def test_skipped_modules_end_at_a_dot():
     settings = FP8 | {"modules_to_not_convert": ["model.layers.1", "o_proj"]}
     covers = read_published({"quantization_config": settings}).covers
@@ -43,6 +48,7 @@ def test_skipped_modules_end_at_a_dot():
         ({"bits": 4}, "an unnamed method"),
         (FP8 | {"activation_scheme": "static"}, "activation_scheme=static"),
         (FP8 | {"weight_block_size": None}, "weight_block_size=None"),
+        (FP8 | {"fmt": "e5m2"}, "fmt=e5m2"),
         (FP8 | {"expert_dtype": "fp4"}, "expert_dtype=fp4"),
         (compressed(GROUPS | {"symmetric": False}), "zero points"),
         (compressed(GROUPS | {"actorder": "group"}), "actorder=group"),
