@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from samewise.args import ServerArgs
 from samewise.batch.items import Item, Job, Result
@@ -12,6 +13,9 @@ from samewise.engine import open_frontend
 _OPEN = 2  # requests in the engine, so that one is always waiting to take a place that frees
 _HELD = 16  # lines ahead of the oldest unfinished one, whose results wait in memory
 
+# The tokenizer keeps a cache of words for each thread, which fills as the job goes on.
+_TOKENIZING_THREADS = 2
+
 
 def answer_locally(
     args: ServerArgs, items: Iterable[Item], write: Callable[[Result], None]
@@ -20,6 +24,7 @@ def answer_locally(
 
 
 async def _answer(args: ServerArgs, items: Iterable[Item], write: Callable[[Result], None]) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_TOKENIZING_THREADS))
     job = Job(args)
     tasks: deque[asyncio.Task[Result]] = deque()
     async with open_frontend(args, own_process=True) as frontend:

@@ -48,9 +48,9 @@ def _run(args: ServerArgs, source: Path, journal: Journal, answerer: Answerer) -
     summary = f"{journal.results - journal.failures} of {journal.results} requests answered"
     if earlier:
         summary += f" ({earlier} results are from an earlier run)"
-    return (
-        f"{summary}. The first error is in {journal.first_failure}" if journal.failures else summary
-    )
+    if journal.failures:
+        summary += f". The first error is in {journal.first_failure}"
+    return summary
 
 
 def _run_to_parquet(args: ServerArgs, source: Path, target: Path, answerer: Answerer) -> str:

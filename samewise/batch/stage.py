@@ -82,7 +82,8 @@ def answer_on_ray(
     with connect(address) as ray:
         settings = ray.data.DataContext.get_current()
         settings.execution_options.preserve_order = True
-        settings.wait_for_min_actors_s = _START_SECONDS  # or the first would take a small job whole
+        # Otherwise the first actor to start would take a small job whole.
+        settings.wait_for_min_actors_s = _START_SECONDS
         settings.enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         blocks = [ray.put(tables.from_items(chunk)) for chunk in tables.chunks(items, BATCH_ROWS)]
@@ -97,12 +98,14 @@ def answer_on_ray(
 
 @contextmanager
 def connect(address: str | None = None) -> Iterator[Any]:
-    """Join the cluster at `address`, or start one that stays on loopback and reports nothing."""
-    if address is None:  # Ray reads these when it is first imported
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-        os.environ.setdefault(
-            "RAY_worker_niceness", "0"
-        )  # at Ray's 15, any other work starves them
+    """Join the cluster at `address`, or start one that stays on loopback and reports nothing.
+
+    Call it before importing `ray`, which reads those settings on import.
+    """
+    if address is None:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only, on Linux too
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, other work starves them
     try:
         import ray
         import ray.data

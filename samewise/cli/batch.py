@@ -4,14 +4,12 @@ from pathlib import Path
 import click
 
 from samewise.args import ServerArgs
-from samewise.cli.options import SERVER_ONLY, server_options
+from samewise.cli.options import INPUT_FILE, SERVER_ONLY, server_options
 
 
 @click.command()
 @server_options(without=SERVER_ONLY)
-@click.argument(
-    "source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path)
-)
+@click.argument("source", metavar="IN", type=INPUT_FILE)
 @click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--ray-workers", type=click.IntRange(1), help="Run this many engines on Ray.")
 @click.option("--ray-address", help="The Ray cluster to join.  [default: start one here]")

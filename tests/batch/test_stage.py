@@ -109,3 +109,14 @@ def test_the_stage_in_a_pipeline_of_ones_own(single, tmp_path):
     answered = sorted((r for r in found if not r["error"]), key=lambda r: int(r["custom_id"][1:]))
     assert answered == results(single / "out.jsonl")[:150]
     assert len(found) == 151
+
+
+def test_a_damaged_parquet_file_is_named(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.Table.from_pylist(GOOD[:20]), source := tmp_path / "in.parquet")
+    source.write_bytes(b"PAR1" + b"\xff" * 40 + source.read_bytes()[44:])
+    run = subprocess.run(command(source, tmp_path / "out.jsonl"), capture_output=True, text=True)
+    assert run.returncode == 1
+    assert f"cannot read {source} as Parquet" in run.stderr
