@@ -6,15 +6,16 @@ from typing import Any
 import click
 
 from samewise.args import ServerArgs
-from samewise.cli.options import SERVER_ONLY, server_options
+from samewise.cli.options import INPUT_FILE, SERVER_ONLY, server_options
 from samewise.cli.output import OUTPUT_FILE, json_option, print_table, save_json
-from samewise.cli.remote import PROMPT_FILE, json_object, key_option
+from samewise.cli.remote import json_object, key_option
+from samewise.contracts.prompts import read_prompts
 
 
 @click.command(context_settings={"show_default": True})
 @server_options(without=SERVER_ONLY, optional=True)
 @click.option(
-    "--prompts", type=PROMPT_FILE, required=True, help="JSONL: GSM8K, HumanEval, MT-Bench."
+    "--prompts", type=INPUT_FILE, required=True, help="JSONL: GSM8K, HumanEval, MT-Bench."
 )
 @click.option("--url", help="A samewise server, in place of --model-path.")
 @key_option
@@ -38,6 +39,8 @@ def command(args: ServerArgs | None, json_path: Path | None, **values: Any) -> N
     flags = SimpleNamespace(**values)
     if (args is None) == (flags.url is None):
         raise click.UsageError("Give either --model-path or --url.")
+    if flags.plot and flags.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise click.UsageError("--plot takes a name that ends in .png, .svg or .pdf.")
     if flags.plot and not find_spec("matplotlib"):
         raise click.UsageError("--plot needs the extra: pip install 'samewise[plot]'")
     report = asyncio.run(_measure(args, flags))
@@ -59,7 +62,6 @@ def command(args: ServerArgs | None, json_path: Path | None, **values: Any) -> N
 
 async def _measure(args: ServerArgs | None, flags: SimpleNamespace) -> dict[str, Any]:
     from samewise.evals import acceptance
-    from samewise.training.prompts import read_prompts
 
     prompts = read_prompts(flags.prompts, flags.num_prompts)
     if flags.min_score is not None and acceptance.score(prompts, [""] * len(prompts)) is None:

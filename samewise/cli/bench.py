@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
+from samewise.cli.options import INPUT_FILE
 from samewise.cli.output import json_option, print_table, save_json
-from samewise.cli.remote import PROMPT_FILE, remote_options
+from samewise.cli.remote import remote_options
+from samewise.contracts.prompts import read_prompts
 
 _POSITIVE = click.IntRange(1)
 
@@ -23,7 +25,7 @@ _POSITIVE = click.IntRange(1)
 )
 @click.option("--input-len", type=_POSITIVE, default=128, help="Random words in each prompt.")
 @click.option("--shared-prefix-len", type=click.IntRange(0), default=0, help="Words before those.")
-@click.option("--prompts", type=PROMPT_FILE, help="A JSONL prompt file, in place of random words.")
+@click.option("--prompts", type=INPUT_FILE, help="A JSONL prompt file, in place of random words.")
 @click.option("--output-len", type=_POSITIVE, default=64, help="Tokens in each answer.")
 @click.option("--seed", type=int, help="Of the prompts.  [default: new, so that none is cached]")
 @json_option
@@ -48,7 +50,6 @@ def command(json_path: Path | None, **values: Any) -> None:
 async def _measure(flags: SimpleNamespace) -> dict[str, Any]:
     from samewise.evals.client import connect
     from samewise.evals.load import measure_load, random_prompts
-    from samewise.training.prompts import read_prompts
 
     rng, count = random.Random(flags.seed), flags.num_prompts
     if flags.prompts:

@@ -4,13 +4,15 @@ from typing import Any
 
 import click
 
+from samewise.cli.options import INPUT_FILE
 from samewise.cli.output import json_option, print_table, save_json
-from samewise.cli.remote import PROMPT_FILE, remote_options
+from samewise.cli.remote import remote_options
+from samewise.contracts.prompts import read_prompts
 
 
 @click.command(context_settings={"show_default": True})
 @remote_options(api="chat")
-@click.option("--prompts", type=PROMPT_FILE, help="A JSONL prompt file.  [default: 24 built in]")
+@click.option("--prompts", type=INPUT_FILE, help="A JSONL prompt file.  [default: 24 built in]")
 @click.option("--num-prompts", type=click.IntRange(1), default=24, help="At most this many.")
 @click.option("--max-tokens", type=click.IntRange(1), default=64)
 @click.option("--concurrency", type=click.IntRange(2), default=32, help="Requests in a batch.")
@@ -24,21 +26,9 @@ def command(json_path: Path | None, **values: Any) -> None:
     import asyncio
 
     report = asyncio.run(_check(SimpleNamespace(**values)))
-    count = report["prompts"]
     print_table(
         ("against alone", "answers differ", "logprobs differ", "largest by", "cached tokens"),
-        [
-            (
-                title,
-                f"{run['answers_differ']} of {count}",
-                "not given"
-                if run["logprobs_differ"] is None
-                else f"{run['logprobs_differ']} of {count}",
-                None if run["largest_difference"] is None else f"{run['largest_difference']:.3g}",
-                run["cached_tokens"],
-            )
-            for title, run in report["runs"].items()
-        ],
+        [(title, *_cells(run, report["prompts"])) for title, run in report["runs"].items()],
     )
     save_json(report, json_path)
     if not report["identical"]:
@@ -49,7 +39,6 @@ def command(json_path: Path | None, **values: Any) -> None:
 async def _check(flags: SimpleNamespace) -> dict[str, Any]:
     from samewise.evals.client import connect
     from samewise.evals.determinism import builtin_prompts, check_determinism
-    from samewise.training.prompts import read_prompts
 
     if flags.prompts:
         prompts = [prompt.turns[0] for prompt in read_prompts(flags.prompts, flags.num_prompts)]
@@ -64,3 +53,10 @@ async def _check(flags: SimpleNamespace) -> dict[str, Any]:
             **flags.extra_body,
         }
         return await check_determinism(client, flags.api, prompts, settings, flags.concurrency)
+
+
+def _cells(run: dict[str, Any], prompts: int) -> tuple[object, ...]:
+    logprobs = ("not given", "-")
+    if run["logprobs_differ"] is not None:
+        logprobs = (f"{run['logprobs_differ']} of {prompts}", f"{run['largest_difference']:.3g}")
+    return f"{run['answers_differ']} of {prompts}", *logprobs, run["cached_tokens"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from samewise.args import ServerArgs
-from samewise.cli.options import server_options
+from samewise.cli.options import INPUT_FILE, server_options
 from samewise.cli.output import json_option, print_table, save_json
 
 _UNUSED = (
@@ -21,13 +21,7 @@ _UNUSED = (
 
 
 @click.command()
-@click.option(
-    "--text",
-    "text_path",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A UTF-8 text file to score.",
-)
+@click.option("--text", "text_path", required=True, type=INPUT_FILE, help="A UTF-8 file to score.")
 @click.option("--chunk-tokens", default=512, show_default=True, type=click.IntRange(min=8))
 @click.option("--max-chunks", type=click.IntRange(min=1), help="Score only this many chunks.")
 @click.option(

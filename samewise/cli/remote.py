@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,8 +9,6 @@ import click
 from samewise.args.server_args import FIELDS
 
 _DEFAULT_URL = f"http://{FIELDS['host'].default}:{FIELDS['port'].default}"
-
-PROMPT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 key_option = click.option(
     "--api-key", envvar=FIELDS["api_key"].option.envvar, show_envvar=True, help="The server's key."

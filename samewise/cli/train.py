@@ -3,13 +3,24 @@ from pathlib import Path
 import click
 
 from samewise.args import ServerArgs
-from samewise.cli.options import server_options
+from samewise.cli.options import INPUT_FILE, server_options
+from samewise.contracts.prompts import read_prompts
+
+_UNUSED = (
+    "Serving",
+    "Speculative decoding",
+    "Tensor parallelism",
+    "skip_tokenizer_init",
+    "served_model_name",
+    "tool_call_parser",
+    "reasoning_parser",
+)
 
 
 @click.command()
 @click.option(
     "--prompts",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=INPUT_FILE,
     required=True,
     help="A JSONL file of prompts like those that the model will serve.",
 )
@@ -37,13 +48,10 @@ from samewise.cli.options import server_options
     type=click.IntRange(2),
     help="The length of a response. [default: 256 on a CPU, 1024 on a GPU]",
 )
-@server_options(
-    without=("Serving", "Prompts and answers", "Speculative decoding", "Tensor parallelism")
-)
+@server_options(without=_UNUSED)
 def command(args: ServerArgs, prompts: Path, output: Path, minutes: float, **recipe: int) -> None:
     """Train a DFlash draft for a model, on the model's own responses."""
     from samewise.training.job import train_draft
-    from samewise.training.prompts import read_prompts
 
     acceptance = train_draft(args, read_prompts(prompts), output, minutes, **recipe)
     click.echo(

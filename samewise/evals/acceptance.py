@@ -15,9 +15,9 @@ import numpy as np
 
 from samewise.args import ServerArgs
 from samewise.contracts.errors import ConfigError
+from samewise.contracts.prompts import Prompt
 from samewise.engine import Engine
 from samewise.evals.client import Json, connect, map_concurrently
-from samewise.training.prompts import Prompt
 
 _RESAMPLES = 2000
 _MOST_THREADS = 4096  # one is started for each request that is open at once
@@ -120,7 +120,7 @@ async def measure_acceptance(
 def summarize(trials: Sequence[Trial], block: int) -> Json:
     """Acceptance length is all output tokens over all the steps after the prompts' own."""
     histogram = np.zeros(block, dtype=np.int64)  # [k]: steps that accepted k proposals
-    counts = np.zeros((len(trials), 2))
+    counts = np.zeros((len(trials), 2))  # each trial's tokens and steps
     for count, trial in zip(counts, trials, strict=True):
         for meta in (result["meta_info"] for result in trial.results):
             length = meta["completion_tokens"]
@@ -138,7 +138,7 @@ def summarize(trials: Sequence[Trial], block: int) -> Json:
     # Steps of one answer are alike, so it is the prompts that are resampled.
     rng = np.random.default_rng(0)
     resampled = [length_of(rng.choice(counts, len(counts))) for _ in range(_RESAMPLES)]
-    reaching = histogram[::-1].cumsum()[::-1]
+    reaching = histogram[::-1].cumsum()[::-1]  # [k]: steps that accepted at least k
     proposed = sum(trial.total("spec_num_proposed_drafts") for trial in trials)
     return {
         "accept_length": length_of(counts),
@@ -182,5 +182,5 @@ def plot(report: Json, path: Path) -> None:
     )
     try:
         figure.savefig(path)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise ConfigError(f"cannot write --plot {path}: {error}") from None

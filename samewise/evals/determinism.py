@@ -49,12 +49,12 @@ async def check_determinism(
 ) -> Json:
     """Compare three ways of asking with each prompt asked alone and cold."""
     settings = await _accepted(client, api, settings)
-    salted = settings.pop("cache_salt", None)
+    salt = settings.get("cache_salt")
 
-    async def run(title: str, salt: str, at_once: int) -> list[Answer]:
+    async def run(title: str, cache: str, at_once: int) -> list[Answer]:
         async def ask(index: int) -> Answer:
             # A new salt gives a cold cache without flushing anyone else's.
-            own = {"cache_salt": f"{salted}-{salt}-{index}" if salted else None}
+            own = {"cache_salt": f"{salt}-{cache}-{index}" if salt else None}
             return _read(await client.complete(api, prompts[index], settings | own))
 
         return await map_concurrently(ask, range(len(prompts)), at_once, title)
@@ -99,7 +99,7 @@ async def _accepted(client: Client, api: Api, settings: Json) -> Json:
     salt, logprobs = {"cache_salt": uuid.uuid4().hex}, {"logprobs": True if api == "chat" else 1}
     for extra in (salt | logprobs, logprobs, salt):
         try:
-            await client.complete(api, "Hello", extra | settings | {"max_tokens": 1})
+            await client.complete(api, "Hello", extra | settings)
             return extra | settings
         except ServerError as error:
             if error.status not in (400, 422):

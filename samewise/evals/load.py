@@ -43,7 +43,7 @@ async def measure_load(
     rng: random.Random,
 ) -> Json:
     """Requests arrive at once, or as a Poisson process of `rate` a second."""
-    await client.stream(api, "Warm up.", settings | {"max_tokens": 2})
+    await client.stream(api, "Warm up.", settings)
     gaps = [rng.expovariate(rate) if rate else 0.0 for _ in prompts[1:]]
     start = time.perf_counter()
 

@@ -1,7 +1,6 @@
 """How far a low-precision model's predictions are from the unquantized model's."""
 
 import math
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,15 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from samewise.args import Context, ServerArgs, resolve
-from samewise.contracts.cache import CacheLayout
 from samewise.contracts.errors import ConfigError
-from samewise.contracts.plan import Segment
 from samewise.engine.tokenizer import Tokenizer
-from samewise.executor.forward import Forward
-from samewise.executor.inputs import PageTables
-from samewise.executor.pools import Pools
-from samewise.executor.start import open_ops
-from samewise.models import load_model
+from samewise.training.reader import Reader
 
 _ROWS = 128  # of logits at a time
 
@@ -48,11 +41,11 @@ def measure_quality(
     if chunk_tokens > candidate.args.context_length:
         raise ConfigError(f"--chunk-tokens exceeds the context of {candidate.args.context_length}.")
     chunks = _cut(text, Tokenizer(candidate.args), chunk_tokens)[:max_chunks]
-    theirs, ours = _Scorer(baseline, chunk_tokens), _Scorer(candidate, chunk_tokens)
+    readers = Reader(baseline, chunk_tokens), Reader(candidate, chunk_tokens)
     first, records = chunk_tokens // 2, []
     for chunk in tqdm(chunks, "Scoring", unit="chunk", disable=None, leave=False):
         targets = torch.tensor(chunk[first + 1 :]).split(_ROWS)
-        runs = theirs.logprobs(chunk[:-1], first), ours.logprobs(chunk[:-1], first)
+        runs = [_logprobs(reader, chunk[:-1], first) for reader in readers]
         records += [_compare(*run) for run in zip(*runs, targets, strict=True)]
     kl, agreed, logprobs, baseline_logprobs = torch.cat(records, dim=1).double()
     return Quality(
@@ -101,20 +94,7 @@ def _compare(baseline: Tensor, candidate: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([kl, agreed, candidate[rows, targets], baseline[rows, targets]]).cpu()
 
 
-class _Scorer:
-    """A model on the kernels that would serve it, with a cache for one chunk."""
-
-    def __init__(self, context: Context, tokens: int) -> None:
-        ops, page_size = open_ops(context), context.args.page_size
-        self._model = model = load_model(context, ops)
-        pages = -(-tokens // page_size)
-        self._pages = array("i", range(1, pages + 1)).tobytes()
-        storage = Pools(model.caches, CacheLayout(page_size, pages, tokens, pages), ops).storage
-        tables = PageTables(ops.settings.device, pages, page_size)
-        self._forward = Forward(lambda step: model.forward(step)[0], storage, ops, tables, 1)
-
-    def logprobs(self, tokens: list[int], first: int) -> Iterator[Tensor]:
-        """What the rows from `first` on predict, a run of them at a time."""
-        hidden, _ = self._forward.run([Segment(0, tokens, self._pages, [], self._pages)])
-        for rows in hidden[first : len(tokens)].split(_ROWS):
-            yield self._model.logits(rows).log_softmax(1)
+def _logprobs(reader: Reader, tokens: list[int], first: int) -> Iterator[Tensor]:
+    """What the rows from `first` on predict, a run of them at a time."""
+    for rows in reader.read(tokens)[first:].split(_ROWS):
+        yield reader.model.logits(rows).log_softmax(1)

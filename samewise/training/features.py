@@ -1,6 +1,5 @@
 """What a draft learns from: the frozen target's hidden states, embedding and head."""
 
-from array import array
 from collections.abc import Sequence
 
 import psutil
@@ -8,13 +7,7 @@ import torch
 from torch import Tensor
 
 from samewise.args import Context
-from samewise.contracts.cache import CacheLayout
-from samewise.contracts.plan import Segment
-from samewise.executor.forward import Forward
-from samewise.executor.inputs import PageTables
-from samewise.executor.pools import Pools
-from samewise.executor.start import open_ops
-from samewise.models import load_model
+from samewise.training.reader import Reader
 
 _ROWS_AT_ONCE = 256
 
@@ -23,28 +16,18 @@ class Target:
     """Runs on the serving back end, so a draft trains on the features that it will be given."""
 
     def __init__(self, context: Context, taps: Sequence[int], max_tokens: int) -> None:
-        ops = open_ops(context)
-        self.device, page_size = ops.settings.device, context.args.page_size
-        self._model = model = load_model(context, ops)
-        pages = -(-max_tokens // page_size)
-        self._pages = array("i", range(1, pages + 1)).tobytes()
-        pools = Pools(model.caches, CacheLayout(page_size, pages, window_pages=pages), ops)
-        self._forward = Forward(
-            lambda step: ops.concat(model.forward(step, taps)[1]),
-            pools.storage,
-            ops,
-            PageTables(self.device, pages, page_size),
-            max_sequences=1,
-        )
+        self._reader = Reader(context, max_tokens, taps)
+        self._model, self.device = self._reader.model, self._reader.device
         self._kept: dict[int, Tensor] = {}
-        self._room = psutil.virtual_memory().available // 3
+        # In a container, psutil sees the whole host's memory.
+        allowed = context.platform.memory - psutil.Process().memory_info().rss
+        self._room = min(psutil.virtual_memory().available, allowed) // 3
 
     def features(self, key: int, tokens: list[int]) -> Tensor:
         """`[tokens, taps * hidden]`, remembered under `key` while there is memory to spare."""
         if key in self._kept:
             return self._kept[key].to(self.device)
-        segment = Segment(0, tokens, self._pages, [], window_pages=self._pages)
-        features = self._forward.run([segment])[0][: len(tokens)].to(torch.bfloat16, copy=True)
+        features = self._reader.read(tokens).to(torch.bfloat16, copy=True)
         if features.nbytes <= self._room:
             self._room -= features.nbytes
             self._kept[key] = features.cpu()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,13 +14,16 @@ from tqdm import tqdm
 from samewise.args import Context, ServerArgs, resolve
 from samewise.contracts.dflash import read_draft_config
 from samewise.contracts.errors import ConfigError
+from samewise.contracts.prompts import Prompt
+from samewise.engine.tokenizer import Tokenizer
 from samewise.training.features import Target
-from samewise.training.prompts import Prompt
 from samewise.training.responses import Response, generate_responses
 from samewise.training.student import design
 from samewise.training.trainer import Trainer
 
-_GENERATING_SHARE = 0.35  # of the budget, at most
+logger = logging.getLogger(__name__)
+
+_GENERATING_SHARE = 0.35  # of the budget, after which no further response is started
 _SECONDS_BETWEEN_SAVES = 60
 
 
@@ -43,10 +47,14 @@ def train_draft(
     if context.args.tp_size > 1:
         raise ConfigError("train-draft runs on one device. Leave out --tp-size.")
     chosen = Recipe.for_device(context.args.device, **recipe)
-    work = _claim(folder, context, prompts, chosen)
+    try:
+        work = _claim(folder, context, prompts, chosen)
+    except OSError as error:
+        raise ConfigError(f"cannot use --output {folder}: {error.strerror}") from None
     seconds = 60 * minutes
     responses = generate_responses(
-        context.args,
+        args,
+        Tokenizer(context.args),
         prompts,
         chosen.max_new_tokens,
         _GENERATING_SHARE * seconds,
@@ -58,6 +66,8 @@ def train_draft(
             "The model gave no response to learn from. Check that the prompts fit its context, "
             "and that --minutes leaves time to answer them."
         )
+    if unused := len(responses) - len(usable):
+        logger.warning("%d prompts are left out, as too long or as answered in one token", unused)
     return _train(context, chosen, usable, folder, seconds - responses[-1].seconds)
 
 
@@ -67,6 +77,7 @@ def _claim(folder: Path, context: Context, prompts: list[Prompt], recipe: Recipe
     run = asdict(recipe) | {
         "model": _digest(context.model.raw),
         "prompts": _digest([prompt.messages() for prompt in prompts]),
+        "chat_template": context.args.chat_template,
     }
     if (record := work / "run.json").exists():
         earlier = json.loads(record.read_bytes())
@@ -90,6 +101,11 @@ def _train(
     saved = torch.load(path, "cpu", weights_only=True) if path.exists() else None
     if saved and saved["seconds"] >= seconds:
         return saved["acceptance"]
+    if seconds <= 0:
+        raise ConfigError(
+            "Generating responses left no time to train. They are kept, so run the command "
+            "again with more --minutes."
+        )
 
     longest = max(len(response.tokens) for response in responses)
     raw = design(context.model.config, recipe.layers, recipe.block_size, window=longest)

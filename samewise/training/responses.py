@@ -2,20 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from tqdm import tqdm
 
-from samewise import Engine
 from samewise.args import ServerArgs
 from samewise.contracts.errors import RequestError
+from samewise.contracts.prompts import Prompt
+from samewise.engine import Engine
 from samewise.engine.tokenizer import Tokenizer
-from samewise.training.prompts import Prompt
 
 MAX_TOKENS = 3072  # of a prompt and its response together
+_AT_ONCE = {"cpu": 64, "cuda": 256}
 
 
 class Response(msgspec.Struct):
@@ -33,28 +33,37 @@ def read_responses(path: Path) -> list[Response]:
     """Those that were written whole. A line that a kill cut short is removed."""
     with path.open("a+b") as file:
         file.seek(0)
-        whole = file.read().rpartition(b"\n")
-        file.truncate(len(whole[0] + whole[1]))
-    return msgspec.json.Decoder(Response).decode_lines(whole[0])
+        data = file.read()
+        whole = data[: data.rfind(b"\n") + 1]
+        file.truncate(len(whole))
+    return msgspec.json.Decoder(Response).decode_lines(whole)
 
 
 def generate_responses(
-    args: ServerArgs, prompts: Sequence[Prompt], max_new_tokens: int, seconds: float, path: Path
+    args: ServerArgs,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    seconds: float,
+    path: Path,
 ) -> list[Response]:
-    """Add to the file until it has every prompt, or `seconds` have been spent over all runs."""
+    """Add to the file until it has every prompt, or `seconds` have been spent over all runs.
+
+    `args` are as the user typed them: the engine would take resolved ones for explicit choices.
+    """
     responses = read_responses(path)
     spent = responses[-1].seconds if responses else 0.0
     missing = sorted(set(range(len(prompts))) - {response.index for response in responses})
     if not missing or spent >= seconds:
         return responses
 
-    tokenizer = Tokenizer(args)
     with (
         Engine(args) as engine,
         path.open("ab") as file,
         tqdm(desc="Generating", total=len(prompts), initial=len(responses), unit="prompt") as bar,
     ):
         began = time.monotonic() - spent
+        timely = (index for index in missing if time.monotonic() - began < seconds)
         room = min(MAX_TOKENS, engine.get_model_info()["max_model_len"])
 
         async def respond(index: int) -> None:
@@ -72,14 +81,12 @@ def generate_responses(
             file.flush()
             bar.update()
 
-        timely = (index for index in missing if time.monotonic() - began < seconds)
-        asyncio.run(_in_parallel(respond, timely, 64 if args.device == "cpu" else 256))
+        async def worker() -> None:
+            for index in timely:
+                await respond(index)
+
+        async def run(workers: int) -> None:
+            await asyncio.gather(*(worker() for _ in range(workers)))
+
+        asyncio.run(run(_AT_ONCE[engine.get_server_info()["device"]]))
     return responses
-
-
-async def _in_parallel(work: Callable[[int], Any], items: Iterator[int], workers: int) -> None:
-    async def worker() -> None:
-        for item in items:
-            await work(item)
-
-    await asyncio.gather(*(worker() for _ in range(workers)))

@@ -20,7 +20,6 @@ from samewise.models.scope import Scope
 from samewise.models.tensors import Tensors
 from samewise.ops.specs import Norm
 from samewise.speculative.dflash import DraftNetwork
-from samewise.speculative.draft import Unquantized
 from samewise.training.blocks import Blocks, TrainingOps
 
 
@@ -59,6 +58,8 @@ def design(target: Config, layers: int, block_size: int, window: int) -> dict[st
 
 
 class _Initial(Tensors):
+    """The weights before any training."""
+
     def read(self, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
         if len(shape) == 1:
             return torch.ones(shape)
@@ -69,6 +70,8 @@ class _Initial(Tensors):
 
 @dataclass(frozen=True, eq=False)
 class _NotingNorms(Scope):
+    """The loader lists the matrices, but not the norms, which are trained too."""
+
     norms: dict[str, Tensor] = field(default_factory=dict)
 
     def norm(self, name: str, size: int | None = None) -> Norm:
@@ -82,7 +85,7 @@ class Student:
         loader = Loader(source or _Initial(), ops)
         scope = _NotingNorms(loader, config.network)
         self.network = DraftNetwork(scope, config)
-        loader.load(Unquantized())
+        loader.load()
         self._storage = Pools(loader.caches, CacheLayout(1, 0), ops).storage
         self._products = cast(list[Linear], loader.products)
         self.norms = scope.norms

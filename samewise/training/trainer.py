@@ -15,7 +15,7 @@ from samewise.training.responses import Response
 from samewise.training.student import Student
 
 _ANCHORS_A_TEXT = 64
-_IGNORED = -100
+_IGNORED = -100  # the label that cross_entropy skips, for rows past a text's end
 # The softmax runs over the batch's labels, the commonest tokens and a sample of the rest, because
 # the whole head would cost several times more than the draft.
 _COMMON_TOKENS = 1536
@@ -40,7 +40,7 @@ class Trainer:
         self.feature_scale = sample.float().square().mean(0).add(1e-8).rsqrt()
 
         self.student = Student(config, TrainingOps(device, compute))
-        with torch.no_grad():
+        with torch.no_grad():  # so that the first logits are small, whatever the head's scale
             self.student.norms["norm.weight"] *= 0.3 / self._head.float().norm(dim=1).mean()
         self._peak_rate = 0.06 * config.network["hidden_size"] ** -0.5
         self._optimizers = [
@@ -61,6 +61,7 @@ class Trainer:
         loss = (losses.view_as(labels) * self._emphasis).mean() / self._emphasis.mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.student.weights, 1.0)
+        # The rate rises over the first 2% of the time, and falls over the last 70%.
         schedule = min((progress + 0.001) / 0.02, 1.0, (1 - progress) / 0.7)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = self._peak_rate * max(schedule, 0.01)
@@ -106,6 +107,7 @@ class Trainer:
         others[self._common] = others[tokens.clamp(min=0)] = False
         certain, rest = torch.where(~others)[0], torch.where(others)[0]
         sampled = rest[torch.randperm(len(rest), device=self._device)[:_SAMPLED_TOKENS]]
+        # A sampled token stands for many, so its logit is raised by the log of their number.
         stands_for = self._head.new_ones(len(certain) + len(sampled))
         stands_for[len(certain) :] = len(rest) / max(1, len(sampled))
         head = self._head[torch.cat([certain, sampled])]

@@ -1,6 +1,7 @@
 """A server that is not samewise: stricter about fields, and not always deterministic."""
 
 import asyncio
+import json
 import random
 
 import pytest
@@ -90,3 +91,22 @@ def test_bench_reports_broken_streams_and_keeps_to_its_concurrency():
     assert (report["completed"], report["failed"], report["output_tokens"]) == (4, 1, 8)
     assert "without a finish_reason" in report["first_error"]
     assert most <= 2
+
+
+def test_the_first_request_keeps_to_the_settings_of_the_others():
+    settings = {"max_tokens": 8, "min_tokens": 8}
+
+    async def handler(request):
+        body = await request.json()
+        if body["min_tokens"] > body["max_tokens"]:
+            return web.json_response({"error": "min_tokens is above max_tokens"}, status=400)
+        choice = {"text": "x", "finish_reason": "length"}
+        if "logprobs" in body:
+            choice["logprobs"] = {"tokens": ["x"], "token_logprobs": [-1.0]}
+        return web.Response(text="data: " * ("stream" in body) + json.dumps({"choices": [choice]}))
+
+    rng = random.Random(0)
+    load = against(handler, lambda c: measure_load(c, "completions", "ab", settings, 1, None, rng))
+    assert load["completed"] == 2
+    report = against(handler, lambda c: check_determinism(c, "completions", "ab", settings, 2))
+    assert report["runs"]["cached"]["logprobs_differ"] == 0

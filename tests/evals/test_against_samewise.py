@@ -51,7 +51,7 @@ def test_bench_counts_what_the_server_did(server, measure, api):
         "bench", f"--url={server.url}/v1/", f"--api-key={KEY}", f"--api={api}", *sizes
     )
     assert (report["completed"], report["failed"], report["output_tokens"]) == (6, 0, 120)
-    assert server.state()["generated_tokens"] - before == 120 + 2  # and the warm-up's
+    assert server.state()["generated_tokens"] - before == 120 + 20  # and the warm-up's
     assert 0 < report["cached_tokens"] < report["prompt_tokens"]
     assert "time to first token" in table
 
@@ -96,3 +96,9 @@ def test_acceptance_is_the_same_in_process_and_by_url(server, measure, prompts, 
     assert (local["outputs_differ"], local["score"]) == (0, 0)
     assert "is below 5.5, and the accuracy 0.000 is below 0.5" in table
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_plot_that_cannot_be_drawn_is_refused_before_measuring(measure, prompts, tmp_path):
+    flags = [f"--model={tiny_checkpoint('llama')}", f"--prompts={prompts}", "--max-tokens=2"]
+    report, message = measure("eval", "acceptance", *flags, f"--plot={tmp_path}/a.txt", status=2)
+    assert report is None and ".png" in message

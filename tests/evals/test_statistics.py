@@ -2,9 +2,9 @@ from decimal import Decimal
 
 import pytest
 
+from samewise.contracts.prompts import Prompt
 from samewise.evals import acceptance, load
 from samewise.evals.client import Stream
-from samewise.training.prompts import Prompt
 
 
 def trial(tokens, histogram, proposed):

@@ -2,15 +2,23 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
+from click.testing import CliRunner
+from msgspec.structs import replace
 
 from samewise import Engine
+from samewise.args import ServerArgs, resolve
+from samewise.cli import main
 from samewise.contracts.dflash import read_draft_config
+from samewise.contracts.platform import GIB, detect_platform
 from samewise.models.tensors import Checkpoint
 from samewise.training.blocks import Blocks, TrainingOps
+from samewise.training.features import Target
 from samewise.training.responses import read_responses
 from samewise.training.student import Student
+from tests.batch.jobs import save
 from tests.checkpoints import tiny_checkpoint
 from tests.drafts import BLOCK, CONFIG, HIDDEN, save_draft
 from tests.speculative.test_dflash import assistant
@@ -50,13 +58,54 @@ def test_a_line_cut_short_by_a_kill_is_dropped(tmp_path):
 
 
 def train(tmp_path, minutes, *flags):
-    prompts = tmp_path / "prompts.jsonl"
-    prompts.write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS))
+    prompts = save(tmp_path / "prompts.jsonl", [{"question": text} for text in QUESTIONS])
     command = [sys.executable, "-m", "samewise", "train-draft", "--prompts", prompts]
     command += ["--model-path", tiny_checkpoint("llama"), "--output", tmp_path / "draft"]
     command += ["--minutes", str(minutes), "--max-new-tokens", "24", "--layers", "1", *flags]
     command += ["--threads", "1"]  # torch's threads spin for each other when the cores are shared
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_a_budget_that_generating_has_spent_is_explained(tmp_path):
+    (work := tmp_path / "draft" / "training").mkdir(parents=True)
+    response = {"index": 0, "prompt": [5], "output": [6, 7], "seconds": 70.0}
+    (work / "responses.jsonl").write_text(json.dumps(response) + "\n")
+    assert "more --minutes" in train(tmp_path, 1).stderr.splitlines()[-1]
+    assert not (tmp_path / "draft" / "model.safetensors").exists()
+
+
+def test_responses_follow_a_given_template_on_an_engine_with_its_own_defaults(
+    tmp_path, monkeypatch
+):
+    def note_engine(args):
+        started.append(args)
+        return Engine(args)
+
+    started = []
+    monkeypatch.setattr("samewise.training.responses.Engine", note_engine)
+    monkeypatch.setattr("samewise.training.job._train", lambda *_: 1.0)
+    (template := tmp_path / "own.jinja").write_text("ab")
+    prompts = save(tmp_path / "prompts.jsonl", [{"question": "c"}])
+    flags = [f"--model={tiny_checkpoint('llama')}", f"--chat-template={template}", "--threads=1"]
+    flags += [f"--prompts={prompts}", f"--output={tmp_path / 'draft'}", "--max-new-tokens=4"]
+    result = CliRunner().invoke(main, ["train-draft", *flags], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    [response] = read_responses(tmp_path / "draft" / "training" / "responses.jsonl")
+    assert len(response.prompt) == 2
+    # An explicit fraction would let the prefix cache fill most of the machine.
+    assert [args.mem_fraction_static for args in started] == [None]
+
+
+def test_features_are_kept_only_within_the_containers_memory():
+    def is_kept(memory):
+        platform = replace(detect_platform(), memory=memory)
+        context = replace(resolve(args), platform=platform)
+        target = Target(context, taps=[0], max_tokens=3)
+        return torch.equal(target.features(0, [5, 6, 7]), target.features(0, [8, 9, 10]))
+
+    args = ServerArgs(model_path=tiny_checkpoint("llama"), attention_backend="reference", threads=1)
+    assert is_kept(memory=64 * GIB)
+    assert not is_kept(memory=psutil.Process().memory_info().rss // 2)
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 import pytest
 
 from samewise.contracts.errors import ConfigError
-from samewise.training.prompts import Prompt, read_prompts
+from samewise.contracts.prompts import Prompt, read_prompts
 
 
 def test_the_three_shapes_in_a_file_saved_on_windows(tmp_path):
