@@ -42,12 +42,15 @@ class Cache:
         self, layout: CacheLayout, *, reuse: bool, snapshots: bool, track_interval: int
     ) -> None:
         """Without `snapshots`, the only state kept is the one that a request ends with."""
-        self.page_size, self.has_window = layout.page_size, layout.window > 0
-        self.has_states = layout.state_slots > 0
+        self.page_size = layout.page_size
+        self.has_window, self.has_states = layout.window > 0, layout.state_slots > 0
+        # Whether a request can start from one that is still running.
         self.shares_running = reuse and (snapshots or not self.has_states)
-        self._reuse, self._snapshots = reuse, reuse and snapshots and self.has_states
-        # Closer windows would add up to the whole context.
+        self._reuse = reuse
+        self._snapshots = reuse and snapshots and self.has_states
+        # Between resume points. Windows that were any closer would add up to the whole context.
         self._interval = track_interval if self.has_states else max(1024, 4 * layout.window)
+        # The most pages that one window can touch.
         self._window_span = self._count_pages(layout.window - 1) + 1 if layout.window else 0
         self._tree = tree = RadixTree(layout)
         self._pages, self._windows, self._slots = tree.pages, tree.window_pages, tree.state_slots
@@ -57,8 +60,9 @@ class Cache:
             "state_slots": tree.state_slots,
         }
         self._sources: list[tuple[Pool, int]] = []  # read by the step being planned
-        window_binds = layout.window_pages < self._window_span
-        most_pages = min(layout.pages, layout.window_pages) if window_binds else layout.pages
+        most_pages = layout.pages
+        if layout.window_pages < self._window_span:  # a request ends before its window could slide
+            most_pages = min(most_pages, layout.window_pages)
         self.max_tokens = most_pages * layout.page_size  # of one request
 
     def match(self, sequence: Sequence, limit: int) -> Hit:
@@ -232,6 +236,7 @@ class Cache:
         return path
 
     def _publish_point(self, sequence: Sequence, path: list[Node], point: int, slot: int) -> None:
+        """Keep a point's snapshot and window, and offer up one that the generation has outrun."""
         if slot != NULL_SLOT:
             self._tree.insert_state(*self._locate(sequence, point), slot)
             self._slots.release(slot)
@@ -246,6 +251,7 @@ class Cache:
         return sequence.nodes[depth], tuple(sequence.tokens[depth * self.page_size : position])
 
     def _keep_window(self, path: list[Node], point: int) -> None:
+        """Put off evicting the window pages that resuming at `point`, or just before it, needs."""
         if self.has_window:
             first = self._tree.first_window_page(point - MARGIN)
             for node in path[first + 1 : self._count_pages(point) + 1]:

@@ -56,16 +56,15 @@ class RadixTree:
         size = self._layout.page_size
         nodes, matched = [self._roots.setdefault(salt, Node(None, (), NULL_PAGE))], 0
         for start in range(0, limit, size):
-            child, shared = _closest_child(
-                nodes[-1], tuple(tokens[start : min(start + size, limit)])
-            )
+            wanted = tuple(tokens[start : min(start + size, limit)])
+            child, shared = _closest_child(nodes[-1], wanted)
             if child is not None:
                 nodes.append(child)
                 matched += shared
             if shared < size:
                 break
         length, state = matched, NULL_SLOT
-        while True:
+        while True:  # fall back until one point has both a snapshot and its whole window
             if self._layout.state_slots:
                 length, state = self._last_snapshot(nodes, tokens, length)
             gap = self._last_window_gap(nodes, length)
