@@ -73,7 +73,7 @@ class Request(Sequence):
         stops = self.sampling.stop_token_ids
         draft = draft[: next((i for i, token in enumerate(draft) if token in stops), len(draft))]
         if self.matcher:
-            self._masks = list_masks(self.matcher, draft)
+            self._masks = list_masks(self.matcher, draft, stops)
             return draft[: len(self._masks) - 1]
         return draft
 
@@ -85,7 +85,8 @@ class Request(Sequence):
         if self._adjusted:
             self._adjust(picks, draft)
         if self.matcher:
-            masks, self._masks = self._masks or list_masks(self.matcher, draft), []
+            masks = self._masks or list_masks(self.matcher, draft, self.sampling.stop_token_ids)
+            self._masks = []
             for pick, mask in zip(picks, masks, strict=False):
                 pick.allowed = mask
         return picks

@@ -271,9 +271,11 @@ class TestNgrams:
         answer, text = self.grammar_job(dense, "yes yes", 'start: "yes"', min_new_tokens=50)
         assert (text, answer.reason) == ("yes", "stop")
 
-    def test_an_open_ended_grammar_ends_with_the_stop_token(self, dense):
-        answer, text = self.grammar_job(dense, "abab", "start: /(ab){3,}/", logit_bias={2: 50.0})
-        assert (text, answer.tokens[-1], answer.reason) == ("ababab", 2, "stop")
+    @pytest.mark.parametrize("stop", [2, 1], ids=["the model's", "the request's"])
+    def test_an_open_ended_grammar_ends_with_a_stop_token(self, dense, stop):
+        settings = {"logit_bias": {stop: 50.0}, "stop_token_ids": frozenset({2, stop})}
+        answer, text = self.grammar_job(dense, "abab", "start: /(ab){3,}/", **settings)
+        assert (text, answer.tokens[-1], answer.reason) == ("ababab", stop, "stop")
 
 
 def test_a_broken_grammar_is_refused_and_harms_no_other(dense):
