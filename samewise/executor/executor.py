@@ -19,6 +19,9 @@ from samewise.models.base import Step
 from samewise.ops.base import Ops
 from samewise.speculative.draft import Draft
 
+# Logits, scores and noise: once while the head warms up, and up to thrice in its graphs' pool.
+_LOGITS_HELD = 12
+
 
 class Executor:
     def __init__(self, context: Context, ops: Ops) -> None:
@@ -90,7 +93,8 @@ class Executor:
             # A prefix cache fills whatever it is given, and other programs need the host too.
             return min(budget, share // 4)
         # Graphs of several buckets share one pool, which fragments, hence twice the largest.
-        working = 2 * self._largest_step_bytes(context) + 2 * MAX_ROWS * self._model.vocab_size * 4
+        working = 2 * self._largest_step_bytes(context)
+        working += _LOGITS_HELD * MAX_ROWS * self._model.vocab_size * 4
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return free - max(int((1 - fraction) * total), working)

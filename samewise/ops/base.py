@@ -124,8 +124,9 @@ class Ops(ABC):
     ) -> Tensor | None:
         """Normalize and rotate each head of q and k, store k and v, and return q.
 
-        Channel i < F of a head turns with channel i + F; those from 2 F on stay. Without `k`
-        nothing is stored (the layer reads another's cache); `v` is None with `value_in_key`.
+        A norm spans one head. Channel i < F of a head turns with channel i + F; those from 2 F on
+        stay. Without `k` nothing is stored (the layer reads another's cache); `v` is None with
+        `value_in_key`.
         """
 
     @abstractmethod

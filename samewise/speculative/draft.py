@@ -11,7 +11,6 @@ from samewise.contracts.dflash import DraftConfig, read_draft_config
 from samewise.contracts.errors import ConfigError
 from samewise.models.base import Model, Step
 from samewise.models.loader import Loader
-from samewise.models.modules import Index, Module, Stored
 from samewise.models.scope import Scope
 from samewise.models.tensors import Checkpoint, RandomTensors, Tensors
 from samewise.ops.base import Ops
@@ -27,11 +26,6 @@ _DOMINO_TENSORS = ("prefix_gru.", "embed_proj.")
 _OWN_MASK_TOKEN = 1 << 30  # outside the target's table, which embeds it as zeros
 
 
-class Unquantized:
-    def read(self, tensors: Tensors, module: Module, stored: Stored, index: Index) -> Weight:
-        return Weight(tensors.read(stored.name, stored.shape, index))
-
-
 class Draft:
     """Its caches follow the target's in a step's storage."""
 
@@ -42,7 +36,7 @@ class Draft:
         folder = Path(context.draft.folder)
         loader = Loader(_open_tensors(context, folder, ops.settings.device), ops)
         self._network = DraftNetwork(Scope(loader, self.config.network), self.config)
-        loader.load(Unquantized())
+        loader.load()
         self.caches = self._network.caches
 
         self._mask_table = None
