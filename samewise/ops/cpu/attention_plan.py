@@ -65,7 +65,7 @@ def plan_attention(a: Attend, threads: int) -> int:
         items += spans if split else -(-rows // a.block)
         used += needed if split else 0
     a.first_items[a.sequences[0]] = items
-    return items * a.cache.heads  # head by head: sequences may share the keys of a prefix
+    return items * a.cache.heads
 
 
 @helper
@@ -89,7 +89,7 @@ class Item(NamedTuple):
 
 @helper
 def find_item(a: Attend, item: int) -> Item:
-    head, item = divmod(item, a.first_items[a.sequences[0]])
+    item, head = divmod(item, a.cache.heads)  # a page has its heads side by side
     sequence = _sequence_of(a, item)
     part, rows = item - a.first_items[sequence], row_count(a, sequence)
     if a.first_partials[sequence] < 0:
