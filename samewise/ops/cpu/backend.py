@@ -1,6 +1,7 @@
 """The op contract, each op handed to its kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -11,11 +12,13 @@ from samewise.ops.cpu import convolution, experts, linear, recurrence, rowwise
 from samewise.ops.cpu.attention import attention
 from samewise.ops.cpu.cache import new_cache, rotate_and_cache
 from samewise.ops.cpu.launcher import Launcher
-from samewise.ops.cpu.matrix import Matrix, by_column, pack_plain
+from samewise.ops.cpu.matrix import Matrix, by_column
 from samewise.ops.cpu.memory import Arena
 from samewise.ops.cpu.quantized import pack_quantized
+from samewise.ops.cpu.residency import Residency
 from samewise.ops.cpu.routing import route
 from samewise.ops.cpu.sampling import sample
+from samewise.ops.cpu.slimming import pack_unquantized
 from samewise.ops.cpu.tile import ELEMENTS
 from samewise.ops.specs import (
     NO_ACTIVATION,
@@ -36,6 +39,7 @@ class CpuOps(Ops):
         self.launcher = Launcher(settings.threads)
         self._arena = Arena()
         self._cached = ELEMENTS[settings.dtype, settings.kv_dtype]
+        self._full_pool, self._window_pool = Residency(self.launcher), Residency(self.launcher)
 
     def pack(
         self,
@@ -46,14 +50,17 @@ class CpuOps(Ops):
     ) -> Matrix:
         gated = activation.gated
         columns, depth = weight.values.shape[-2], weight.channels
-        pack = pack_quantized if weight.scheme else pack_plain
+        unquantized = partial(pack_unquantized, launcher=self.launcher)
+        pack = pack_quantized if weight.scheme else unquantized
         format, panels, operand_bytes = pack(weight, gated, self.settings.dtype, self._arena)
         bias, scale = by_column(bias, gated), by_column(scale, gated)
         width = columns // 2 if gated else columns
         return Matrix(format, panels, width, depth, operand_bytes, bias, scale, activation)
 
     def new_cache(self, declared: TokenCache, pages: int, page_size: int) -> PagedCache:
-        return new_cache(declared, pages, page_size, self._cached)
+        cache = new_cache(declared, pages, page_size, self._cached)
+        (self._window_pool if declared.window else self._full_pool).add(cache)
+        return cache
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0, first: int = 0) -> Tensor:
         return linear.embed(self.launcher, tokens, table, scale, first)
@@ -159,6 +166,10 @@ class CpuOps(Ops):
     def bucket(self, rows: int) -> int:
         # Rows past the live ones cost neither time nor resident memory, so few sizes will do.
         return max(256, 1 << (rows - 1).bit_length())
+
+    def begin_step(self, batch: Batch, host: Batch) -> None:
+        self._full_pool.reach(host.full.slots)
+        self._window_pool.reach(host.window.slots)
 
     def record(self, function: Callable[[], Result], rows: Tensor, pool: str) -> Program[Result]:
         return self.launcher.record(function, rows, pool)

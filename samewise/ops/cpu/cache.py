@@ -5,7 +5,6 @@ A page is a run of groups of `LANES` tokens. Each head of a group has its keys a
 is no multiple of `LANES` gives groups of one token, which attention has to rearrange as it reads.
 """
 
-import itertools
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,8 +31,6 @@ from samewise.ops.cpu.staging import Staged, primitive
 from samewise.ops.cpu.tile import PANEL, Element
 from samewise.ops.cpu.vectors import LANES, bitcast, load, store, to_bfloat16
 from samewise.ops.specs import Norm, PagedCache
-
-_caches_made = itertools.count()
 
 
 class Store(NamedTuple):
@@ -78,9 +75,7 @@ def new_cache(declared: TokenCache, pages: int, page_size: int, element: Element
     layout = _describe(declared, page_size, element, None)
     size = pages * page_size // layout.group * layout.heads * layout.head_bytes
     slack = layout.head_bytes + 4 * PANEL  # tiles read on, into columns that go unused
-    # Layers start at different places in a huge page, so that no one step faults in all of theirs.
-    skew = next(_caches_made) % 32 * (64 << 10)
-    data = reserve_tensor(skew + size + slack)[skew : skew + size].view(pages, -1)
+    data = reserve_tensor(size + slack)[:size].view(pages, -1)
     return PagedCache(declared, page_size, data, None)
 
 

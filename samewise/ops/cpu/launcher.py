@@ -21,7 +21,7 @@ from samewise.ops.cpu.threads import CALL_WORDS, thread_pool
 
 class Launcher:
     def __init__(self, threads: int) -> None:
-        self._threads = thread_pool(threads)
+        self.threads, self._pool = threads, thread_pool(threads)
         self._blocks: dict[str, list[memoryview]] = defaultdict(list)  # by pool
         self._recording: _Recording | None = None
 
@@ -42,13 +42,13 @@ class Launcher:
         words = array("q", to_words(arguments, type(arguments)))
         call = array("q", [*kernel.addresses, words.buffer_info()[0], 0, 0, 0])
         if self._recording is None:
-            self._threads.run(call)
+            self._pool.run(call)
             return
         recording = self._recording
         recording.held += [words, *recording.foreign_tensors(arguments)]
         if recording.calls is None:
             recording.calls = array("q")
-            recording.segments.append(partial(self._threads.run, recording.calls))
+            recording.segments.append(partial(self._pool.run, recording.calls))
         if weights is not None:
             _announce(recording.calls, weights)
         recording.calls.extend(call)

@@ -25,6 +25,7 @@ from samewise.ops.cpu.vectors import (
     load,
     maximum,
     minimum,
+    prefetch,
     splat,
     store,
 )
@@ -32,8 +33,10 @@ from samewise.ops.cpu.vectors import (
 # A block's tiles take turns on a slice of the panel, and fetch the next slice between them. With
 # few rows memory must never rest, which it manages only with slices that fit the first-level cache.
 _SLICE_BYTES = 7 << 10
-_SLICE_SIZES = 1, 2, 3, 3, 3, 3, 18  # in `_SLICE_BYTES`, by the number of tiles
-_SUMS_BYTES = 4 * PANEL * MAX_BLOCK_ROWS  # at the start of scratch; the prepared rows follow
+_SLICE_SIZES = 1, 2, 2, 2, 2, 2, 18  # in `_SLICE_BYTES`, by the number of tiles
+_MIN_BLOCK_ROWS = 48
+_SUMS_BYTES = 4 * PANEL * MAX_BLOCK_ROWS  # at the start of scratch
+_SPARE_BYTES = 2 * _SLICE_BYTES * max(_SLICE_SIZES)  # next, for the format; then the prepared rows
 
 
 class Groups(NamedTuple):
@@ -64,6 +67,7 @@ class _Product(NamedTuple):
     function: int
     gated: bool
     limit: float
+    threads: int
 
 
 def multiply(
@@ -83,7 +87,7 @@ def multiply(
         launcher.live(x), groups or Groups(None, None, None), x, residual, out,
         matrix.panels, stack, panels, panel_bytes, matrix.width, matrix.depth,
         matrix.operand_bytes, matrix.block_rows, _slice_depth(matrix), matrix.bias, matrix.scale,
-        FUNCTIONS.index(activation.function), activation.gated, activation.limit,
+        FUNCTIONS.index(activation.function), activation.gated, activation.limit, launcher.threads,
     )  # fmt: skip
     launcher.launch(_product_kernel(matrix.format), arguments, None if groups else matrix.panels)
     return out
@@ -94,10 +98,18 @@ def _slice_depth(matrix: Matrix) -> int:
     return max(round(_SLICE_BYTES * matrix.depth / matrix.panels.shape[2] / unit), 1) * unit
 
 
+@helper
+def _count_blocks(a: _Product) -> int:
+    """Where there are rows enough, each thread gets blocks that no other has to prepare."""
+    blocks = -(-a.rows[0] // a.block_rows)
+    even = -(-blocks // a.threads) * a.threads
+    return even if a.rows[0] >= even * _MIN_BLOCK_ROWS else blocks
+
+
 def _plan_product(a: _Product, threads: int) -> int:
     if present(a.groups.count):
         return a.groups.count[0] * a.panels
-    return a.stack * -(-a.rows[0] // a.block_rows) * a.panels
+    return a.stack * _count_blocks(a) * a.panels
 
 
 @helper
@@ -107,9 +119,7 @@ def _locate(a: _Product, block: int, height: int) -> tuple[int, int, int, int]:
         entry = a.groups.table + 3 * block
         return entry[0], 0, entry[1], entry[2]
     rows = a.rows[0]
-    if rows <= a.block_rows:
-        return block, block, 0, rows
-    blocks, tiles = -(-rows // a.block_rows), -(-rows // height)
+    blocks, tiles = _count_blocks(a), -(-rows // height)
     head, index = divmod(block, blocks)
     first = tiles * index // blocks * height
     return head, head, first, min(tiles * (index + 1) // blocks * height, rows) - first
@@ -123,6 +133,15 @@ def _affine(a: _Product, sums: Floats, panel: int, at: int) -> Staged:
     if present(a.scale):
         y *= load(a.scale + (panel * PANEL + at))
     return y
+
+
+@helper
+def _fetch_row(a: _Product, index: int, first: int, count: int) -> None:
+    """What `_finish_row` touches is often in another core's cache."""
+    for at in range(first, first + count, LANES):
+        prefetch(row(a.out, index) + at)
+        if present(a.residual):
+            prefetch(row(a.residual, index) + at)
 
 
 @helper
@@ -146,7 +165,8 @@ def _product_kernel(format: Format) -> Kernel:
     def product(a: _Product, item: int, scratch: Bytes) -> None:
         block, panel = divmod(item, a.panels)
         matrix, head, first, rows = _locate(a, block, height)
-        sums, operands = bitcast(scratch, float32), scratch + _SUMS_BYTES
+        sums, spare = bitcast(scratch, float32), scratch + _SUMS_BYTES
+        operands = spare + _SPARE_BYTES
         if memo(scratch)[0] != block:
             memo(scratch)[0] = block
             for at in range(rows):
@@ -171,11 +191,14 @@ def _product_kernel(format: Format) -> Kernel:
             share, done = int((channels[1] - start) * channel_bytes / tiles), 0
             for tile in range(tiles):
                 count, out = low + (tile < taller), sums + (done * PANEL if cut < a.depth else 0)
+                finished = count if channels[1] == a.depth else 0
+                for at in range(finished):
+                    _fetch_row(a, first + done + at, column, columns)
                 multiply_tile(
                     count, operands + done * a.operand_bytes, a.operand_bytes, weights, a.depth,
-                    channels, out, ahead + tile * share, share,
+                    channels, out, (ahead + tile * share, share), (tile, tiles, spare),
                 )  # fmt: skip
-                for at in range(count if channels[1] == a.depth else 0):
+                for at in range(finished):
                     _finish_row(a, out + at * PANEL, panel, first + done + at, column, columns)
                 done += count
 

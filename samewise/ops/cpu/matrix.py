@@ -39,9 +39,10 @@ class Format(NamedTuple):
 
     # (x, depth, operand): one row of floats, as `multiply` wants it. It may write past the row.
     prepare: Callable[..., None]
-    # (rows, operands, operand bytes, panel, depth, (first, end), out, ahead, ahead bytes): channels
-    # `first` to `end` of a tile of rows times a panel, into `out[rows, PANEL]`, which has the sums
-    # of the channels before. It fetches the bytes at `ahead` meanwhile.
+    # (rows, operands, operand bytes, panel, depth, (first, end), out, (ahead, bytes), turn):
+    # channels `first` to `end` of a tile of rows times a panel, into `out[rows, PANEL]`, which has
+    # the sums of the channels before. It fetches the bytes at `ahead` meanwhile. `turn` is (tile,
+    # tiles, spare): the first of the tiles on these channels may leave the others data in `spare`.
     multiply: Callable[..., None]
     # (panel, column, depth, out): one column's weights as floats
     unpack: Callable[..., None]
@@ -112,14 +113,14 @@ def plain_format(element: Element) -> Format:
             store(bitcast(operand, operand_type) + at, rounded(load(x + at, depth - at)))
 
     @primitive
-    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
+    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, turn):  # type: ignore[no-untyped-def]
         first, end = ((channel + (pair - 1)) // pair for channel in channels)
 
         def accumulate(sums: Sums, vectors: range) -> None:
             starts = [operands + row * stride for row in range(len(sums))]
-            share = ahead_bytes // VECTORS
-            its_bytes = ahead + share * vectors.start, share * len(vectors)
-            lookahead = Lookahead(*its_bytes, end - first, len(vectors))
+            share = ahead[1] // VECTORS
+            its_bytes = ahead[0] + share * vectors.start, share * len(vectors)
+            lookahead = Lookahead(its_bytes, end - first, len(vectors))
             for step in loop(first, end):
                 columns = [panel + (step * PANEL + vector * LANES) * 4 for vector in vectors]
                 multiply_step(element, sums, starts, step, columns)

@@ -91,12 +91,12 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
         prepare = plain_format(layout.inputs).prepare
 
     @primitive
-    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, ahead_bytes):  # type: ignore[no-untyped-def]
+    def multiply(rows, operands, stride, panel, depth, channels, out, ahead, turn):  # type: ignore[no-untyped-def]
         first, end = ((channel + (layout.step - 1)) // layout.step for channel in channels)
 
         def accumulate(totals: Sums, vectors: range) -> None:
             inputs = [operands + row * stride for row in range(len(totals))]
-            lookahead = Lookahead(ahead, ahead_bytes, end - first, layout.step_bytes // LINE)
+            lookahead = Lookahead(ahead, end - first, layout.step_bytes // LINE)
             tile = Tile(layout, panel, depth, vectors, inputs, lookahead.tick)
             tile.accumulate(totals, first, end, channels[1] == depth)
 

@@ -55,7 +55,7 @@ def _swap(word: Staged, new: Staged) -> Staged:
 
 
 @primitive
-def _add(word: Staged, amount: Staged) -> Staged:
+def atomic_add(word: Staged, amount: Staged) -> Staged:
     return Value(builder().atomic_rmw("add", word.code, amount.code, "seq_cst"), int64) + amount
 
 
@@ -134,7 +134,7 @@ def _work(shared: Longs, state: int, thread: int, threads: int, scratch: Bytes) 
                 words = pointer_to(shared[_CALL], int64) + -CALL_WORDS
                 _invoke(words[1], words[2], item, scratch)
                 finished += 1
-        if finished and _add(shared + _DONE, finished) == items:
+        if finished and atomic_add(shared + _DONE, finished) == items:
             return True
         if _read(shared + _STATE) != state:
             break

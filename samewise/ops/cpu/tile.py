@@ -67,9 +67,10 @@ def emit_tile(
 
 
 class Lookahead:
-    """Fetches `size` bytes that are needed soon, spread over `ticks` calls of `tick`."""
+    """Fetches bytes that are needed soon, given as (pointer, size), over `ticks` calls of `tick`."""
 
-    def __init__(self, pointer: Staged, size: Staged, ticks: Staged, lines: int = VECTORS) -> None:
+    def __init__(self, ahead: tuple[Staged, Staged], ticks: Staged, lines: int) -> None:
+        pointer, size = ahead
         self.pointer, self.lines = Variable(pointer), lines
         self.pace = (size + (lines * ticks - 1)) // (lines * ticks)
 
