@@ -1,4 +1,4 @@
-"""Peak memory of `samewise batch` for a short and a long file: python benchmarks/batch_memory.py
+"""Peak memory of `samewise batch` for a short and a long file: python -m benchmarks.batch_memory
 
 The model is tiny and its pool is fixed, so that the prefix cache cannot differ. Each prompt has a
 new word, which fills the tokenizer's cache of 10,000 words in each thread.

@@ -1,4 +1,4 @@
-"""Draws docs/race.svg from the table in docs/performance.md: python benchmarks/chart.py"""
+"""Draws docs/race.svg from the table in docs/performance.md: python -m benchmarks.chart"""
 
 import re
 from collections import defaultdict

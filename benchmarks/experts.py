@@ -1,6 +1,6 @@
 """An expert model of 3.3 billion parameters, beside a dense one with the same active weights."""
 
-from families import measure, start
+from benchmarks.families import measure, start
 
 if __name__ == "__main__":
     speeds = []

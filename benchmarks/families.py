@@ -1,6 +1,6 @@
 """One-user decode and prefill through the Engine, on random weights, against this CPU's limits.
 
-python benchmarks/families.py mamba-1b mla-3b gemma-3-1b
+python -m benchmarks.families mamba-1b mla-3b gemma-3-1b
 """
 
 import argparse
@@ -10,9 +10,9 @@ import statistics
 import time
 from typing import NamedTuple
 
-import limits
-from shapes import SHAPES, shape_folder
-
+from benchmarks import limits
+from benchmarks.roofline import WEIGHT_BYTES
+from benchmarks.shapes import SHAPES, shape_folder
 from samewise import Engine
 from samewise.args import ServerArgs, resolve
 from samewise.models import list_modules
@@ -76,7 +76,7 @@ def measure(engine, shape):
     long = token_times(engine, tokens(PROMPT_TOKENS), 17)
     limit = limits.Limits(*map(max, before, limits.measure()))  # on a shared host they drift
     prefill = PROMPT_TOKENS / long[0]
-    speed = Speed(2 * (layers + head) * decode, 2 * layers * prefill)
+    speed = Speed(WEIGHT_BYTES["bfloat16"] * (layers + head) * decode, 2 * layers * prefill)
     print(
         f"{shape}, {(layers + head) / 1e9:.2f} billion active parameters\n"
         f"  decode: {decode:.1f} tokens/s, {speed.decode_bytes_per_s / limit.read_bytes_per_s:.0%}"

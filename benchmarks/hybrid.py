@@ -3,8 +3,7 @@
 import time
 from array import array
 
-from families import context_for, measure, start, token_times, tokens
-
+from benchmarks.families import context_for, measure, start, token_times, tokens
 from samewise.contracts.plan import Commit, Pick, Sampler, Segment, StepPlan
 from samewise.executor import start_executor
 

@@ -18,9 +18,8 @@ from functools import partial
 from benchmarks import limits
 from benchmarks.clients import CLIENTS, Request
 from benchmarks.roofline import Roofline
-from benchmarks.shapes import SHAPES, shape_folder
+from benchmarks.shapes import DEFAULT_MODEL, SMALL_MODEL, locate
 
-SMALL, DEFAULT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
 DIGITS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 99}
 TOOL = {"name": "count", "parameters": {"properties": {"digits": DIGITS}, "required": ["digits"]}}
@@ -53,17 +52,19 @@ LONG = {"json_model_override_args": '{"max_position_embeddings": 16384}'}
 
 # Name: model or shape, flags, environment, workloads.
 SETUPS = {
-    "features": (SMALL, {}, {}, FEATURES),
-    "sizes": (SMALL, LONG, {}, SIZES),
-    "bfloat16": (DEFAULT, {}, {}, BASIC),
-    "float32": (DEFAULT, {"dtype": "float32"}, {}, BASIC),
-    "avx2": (DEFAULT, {}, AVX2, BASIC),
-    "avx2 int8": (DEFAULT, {"quantization": "int8"}, AVX2, BASIC),
-    "fp8 cache": (DEFAULT, {"kv_cache_dtype": "fp8_e4m3"}, {}, BASIC),
-    **{s: (DEFAULT, {"quantization": s}, {}, BASIC) for s in ("int8", "int4", "fp8", "mxfp8")},
-    "mxfp4": (DEFAULT, {"quantization": "mxfp4"}, {}, BASIC),
+    "features": (SMALL_MODEL, {}, {}, FEATURES),
+    "sizes": (SMALL_MODEL, LONG, {}, SIZES),
+    "bfloat16": (DEFAULT_MODEL, {}, {}, BASIC),
+    "float32": (DEFAULT_MODEL, {"dtype": "float32"}, {}, BASIC),
+    "avx2": (DEFAULT_MODEL, {}, AVX2, BASIC),
+    "avx2 int8": (DEFAULT_MODEL, {"quantization": "int8"}, AVX2, BASIC),
+    "fp8 cache": (DEFAULT_MODEL, {"kv_cache_dtype": "fp8_e4m3"}, {}, BASIC),
     **{
-        shape: (shape, {"load_format": "dummy", "tokenizer_path": SMALL}, {}, BASIC)
+        s: (DEFAULT_MODEL, {"quantization": s}, {}, BASIC) for s in ("int8", "int4", "fp8", "mxfp8")
+    },
+    "mxfp4": (DEFAULT_MODEL, {"quantization": "mxfp4"}, {}, BASIC),
+    **{
+        shape: (shape, {}, {}, BASIC)
         for shape in ("qwen3.5-0.8b", "mamba-1b", "gemma-3-1b", "experts-3b", "mla-3b", "qwen3-4b")
     },
 }
@@ -79,8 +80,8 @@ def requests_for(count, prompt_tokens, output_tokens, fields):
 
 def run_setup(name, interfaces, only):
     model, flags, _, workloads = SETUPS[name]
-    model = str(shape_folder(model)) if model in SHAPES else model
-    flags = flags | {"device": "cpu"}
+    model, loading = locate(model)
+    flags = flags | loading | {"device": "cpu"}
     roofline = Roofline(model, flags)
     workloads = {label: w for label, w in workloads.items() if re.search(only, f"{name}: {label}")}
     rows = {label: {} for label in workloads}

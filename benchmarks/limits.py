@@ -1,6 +1,6 @@
 """What this CPU can do at best: read bandwidth, and peak bfloat16 and int8 operations a second.
 
-python benchmarks/limits.py [THREADS]
+python -m benchmarks.limits [THREADS]
 """
 
 import json
@@ -80,14 +80,16 @@ def _reader(streams, ahead):
     return _kernel(read)
 
 
-def _multiplier(dtype, dot):
+def _multiplier(dtype, dot, fused=True):
     def multiply(data, item, scratch):
         data = bitcast(data, dtype or data.dtype)
         a, b, *firsts = (load(data + index * LANES) for index in range(SUM_VECTORS + 2))
         totals = [Variable(first) for first in firsts]
-        for _ in loop(0, _TURNS):
-            for total in totals:
-                total.value = dot(total.value, a, b)
+        for turn in loop(0, _TURNS):
+            for index, total in enumerate(totals):
+                # Where the product is an instruction of its own, a constant one would be hoisted.
+                fresh = load(data + ((turn & 7) * SUM_VECTORS + index) * LANES)
+                total.value = dot(total.value, a, b if fused else fresh)
         store(bitcast(scratch, data.dtype), sum(total.value for total in totals))
 
     return _kernel(multiply)
@@ -100,7 +102,7 @@ def _float_dot(total, a, b):
 
 
 def _byte_dot(total, a, b):
-    return dot_bytes(total, a, b if HAS_VNNI else total, False)  # or the product would be hoisted
+    return dot_bytes(total, a, b, nibbles=True)  # the quickest of AVX2's forms
 
 
 def measure(threads=None):
@@ -119,10 +121,11 @@ def measure(threads=None):
     readers = [_reader(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 2048)]
     lane_steps = _TURNS * SUM_VECTORS * LANES
     rates = [_ITEM_BYTES * rate(reader, _BYTES // _ITEM_BYTES) for reader in readers]
+    floats, integers = _multiplier(None, _float_dot), _multiplier(int32, _byte_dot, HAS_VNNI)
     return Limits(
         max(rates),
-        lane_steps * (4 if HAS_BF16_DOT else 2) * rate(_multiplier(None, _float_dot), 32 * threads),
-        lane_steps * 8 * rate(_multiplier(int32, _byte_dot), 32 * threads),
+        lane_steps * (4 if HAS_BF16_DOT else 2) * rate(floats, 32 * threads),
+        lane_steps * 8 * rate(integers, 32 * threads),
     )
 
 

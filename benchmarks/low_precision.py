@@ -1,6 +1,6 @@
 """Each scheme's matrix products on this CPU, and the time and peak memory of loading in it.
 
-python benchmarks/low_precision.py [--model PATH] [SCHEME...]
+python -m benchmarks.low_precision [--model PATH] [SCHEME...]
 """
 
 import argparse
@@ -9,9 +9,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import limits
 import torch
 
+from benchmarks import limits
 from samewise.args import ServerArgs, resolve
 from samewise.contracts.schemes import NO_SCHEME, SCHEMES
 from samewise.executor.start import open_ops

@@ -9,6 +9,7 @@ from samewise.models.precision import Precision
 from samewise.ops.cpu.vectors import HAS_BF16_DOT
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "fp8_e4m3": 1}
+WEIGHT_BYTES = {"float32": 4, "bfloat16": 1.5 if HAS_BF16_DOT else 2}  # see `ops.cpu.slim`
 
 
 def _float32_rate(machine):
@@ -25,12 +26,14 @@ class Roofline:
 
     def seconds(self, machine, requests, prompt_tokens, output_tokens, scored=False):
         """All the prompts in one pass, then one step for each further token of them all."""
-        rows = requests * prompt_tokens
-        prefill = self._products(machine, rows, rows if scored else requests)
-        prefill += self._mixing(machine, requests, prompt_tokens, prompt_tokens / 2)
-        step = self._products(machine, requests, requests)
-        step += self._mixing(machine, requests, 1, prompt_tokens + output_tokens / 2)
+        prefill = self.step_seconds(machine, requests, prompt_tokens, prompt_tokens / 2, scored)
+        step = self.step_seconds(machine, requests, 1, prompt_tokens + output_tokens / 2)
         return prefill + (output_tokens - 1) * step
+
+    def step_seconds(self, machine, requests, rows, context, scored=False):
+        """For `rows` rows of each request, which see `context` tokens on average."""
+        products = self._products(machine, requests * rows, requests * (rows if scored else 1))
+        return products + self._mixing(machine, requests, rows, context)
 
     def _products(self, machine, rows, head_rows):
         """Each matrix takes the longer of reading it and multiplying by it."""
@@ -41,7 +44,8 @@ class Roofline:
             if stack:
                 chosen = self.config["num_experts_per_tok"]
                 uses, read = rows * chosen, stack[0] * (1 - (1 - chosen / stack[0]) ** rows)
-            row_bytes = scheme.row_bytes(inputs) if scheme else inputs * ITEM_BYTES[self.args.dtype]
+            plain_bytes = inputs * WEIGHT_BYTES[self.args.dtype]
+            row_bytes = scheme.row_bytes(inputs) if scheme else plain_bytes
             integers = scheme and scheme.activation_format == "int8"
             rate = machine.int8_ops if integers else self._float_rate(machine)
             if uses:

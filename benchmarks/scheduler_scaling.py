@@ -1,6 +1,6 @@
 """The scheduler's own time and memory, with a runner that computes nothing.
 
-python benchmarks/scheduler_scaling.py
+python -m benchmarks.scheduler_scaling
 """
 
 import random

@@ -1,6 +1,6 @@
 """Config-only model folders, for benchmarks on random weights.
 
-    samewise serve --model-path $(python benchmarks/shapes.py qwen3-8b) \
+    samewise serve --model-path $(python -m benchmarks.shapes qwen3-8b) \
         --load-format dummy --skip-tokenizer-init
 """
 
@@ -18,6 +18,8 @@ def config(architecture: str, model_type: str, *sizes: int, **rest: Any) -> dict
     named = {"architectures": [f"{architecture}ForCausalLM"], "model_type": model_type}
     return named | common | dict(zip(keys, sizes, strict=True)) | rest
 
+
+SMALL_MODEL, DEFAULT_MODEL = (f"HuggingFaceTB/SmolLM2-{n}M-Instruct" for n in (135, 360))
 
 TIED = {"tie_word_embeddings": True}
 SHAPES = {
@@ -79,6 +81,13 @@ def shape_folder(name: str, **overrides: Any) -> Path:
     folder = Path(tempfile.mkdtemp(prefix=f"samewise-{name}-"))
     (folder / "config.json").write_text(json.dumps(SHAPES[name] | overrides, indent=2))
     return folder
+
+
+def locate(model: str) -> tuple[str, dict[str, str]]:
+    """The path and flags that serve a shape on random weights, or any other model as it is."""
+    if model not in SHAPES:
+        return model, {}
+    return str(shape_folder(model)), {"load_format": "dummy", "tokenizer_path": SMALL_MODEL}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Adaptive n-gram drafts against none, on the same requests: copying, editing and sampled text.
 
-python benchmarks/speculation.py [--model M] [--repeats N] [--only copy,edit]
+python -m benchmarks.speculation [--model M] [--repeats N] [--only copy,edit]
 """
 
 import argparse

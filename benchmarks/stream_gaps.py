@@ -1,6 +1,6 @@
 """The gaps in one stream while a long prompt is read beside it, at default settings.
 
-python benchmarks/stream_gaps.py [--model M] [--tokens N]
+python -m benchmarks.stream_gaps [--model M] [--tokens N]
 """
 
 import argparse

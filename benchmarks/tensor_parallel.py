@@ -6,7 +6,8 @@ from array import array
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
-from shapes import shape_folder
+
+from benchmarks.shapes import shape_folder
 
 STEPS = {"decode, 1 request": (1, 1), "decode, 16 requests": (16, 1), "prefill of 256": (1, 256)}
 
