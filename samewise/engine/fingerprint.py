@@ -1,6 +1,7 @@
 """Names everything besides the request that an answer's bits depend on."""
 
 import hashlib
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,15 +19,8 @@ def fingerprint(context: Context) -> str:
     features = platform.cpu_features if args.device == "cpu" else ()
     settings = (features, args.kv_cache_dtype, args.quantization_rules, args.tp_size)
     digest = hashlib.sha256(msgspec.json.encode((context.model.raw, settings), order="sorted"))
-    if args.load_format == "dummy":
-        digest.update(str(args.random_seed).encode())
-    else:
-        # Reading whole files would double the launch time. A fine-tune differs in any sample.
-        for path in sorted(Path(context.model.folder).glob("*.safetensors")):
-            with path.open("rb") as file:
-                for eighth in range(8):
-                    file.seek(path.stat().st_size * eighth // 8)
-                    digest.update(file.read(_SAMPLE_BYTES))
+    for sample in sample_weights(context):
+        digest.update(sample)
     parts = [
         f"samewise-{version('samewise')}",
         args.attention_backend,
@@ -37,3 +31,15 @@ def fingerprint(context: Context) -> str:
         digest.hexdigest()[:12],
     ]
     return "-".join(part for part in parts if part)
+
+
+def sample_weights(context: Context) -> Iterator[bytes]:
+    """Reading whole files would double the launch time. A fine-tune differs in any sample."""
+    if context.args.load_format == "dummy":
+        yield str(context.args.random_seed).encode()
+        return
+    for path in sorted(Path(context.model.folder).glob("*.safetensors")):
+        with path.open("rb") as file:
+            for eighth in range(8):
+                file.seek(path.stat().st_size * eighth // 8)
+                yield file.read(_SAMPLE_BYTES)

@@ -15,6 +15,7 @@ from samewise.args import Context, ServerArgs, resolve
 from samewise.contracts.dflash import read_draft_config
 from samewise.contracts.errors import ConfigError
 from samewise.contracts.prompts import Prompt
+from samewise.engine.fingerprint import sample_weights
 from samewise.engine.tokenizer import Tokenizer
 from samewise.training.features import Target
 from samewise.training.responses import Response, generate_responses
@@ -76,12 +77,13 @@ def _claim(folder: Path, context: Context, prompts: list[Prompt], recipe: Recipe
     work = folder / "training"
     run = asdict(recipe) | {
         "model": _digest(context.model.raw),
+        "weights": hashlib.sha256(b"".join(sample_weights(context))).hexdigest(),
         "prompts": _digest([prompt.messages() for prompt in prompts]),
         "chat_template": context.args.chat_template,
     }
     if (record := work / "run.json").exists():
         earlier = json.loads(record.read_bytes())
-        if changed := [name for name in run if run[name] != earlier.get(name)]:
+        if changed := [name for name in run if earlier.get(name, run[name]) != run[name]]:
             raise ConfigError(
                 f"{folder} holds a run with other {', '.join(changed)}. "
                 "Repeat that run's command to resume it, or choose another --output."

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from samewise import Engine
 from samewise.args import ServerArgs, resolve
@@ -16,7 +18,7 @@ from samewise.contracts.platform import GIB, detect_platform
 from samewise.models.tensors import Checkpoint
 from samewise.training.blocks import Blocks, TrainingOps
 from samewise.training.features import Target
-from samewise.training.responses import read_responses
+from samewise.training.responses import Response, read_responses
 from samewise.training.student import Student
 from tests.batch.jobs import save
 from tests.checkpoints import tiny_checkpoint
@@ -94,6 +96,22 @@ def test_responses_follow_a_given_template_on_an_engine_with_its_own_defaults(
     assert len(response.prompt) == 2
     # An explicit fraction would let the prefix cache fill most of the machine.
     assert [args.mem_fraction_static for args in started] == [None]
+
+
+def test_a_run_resumes_on_a_moved_model_but_not_on_other_weights(tmp_path, monkeypatch):
+    def run(model):
+        flags = [f"--model={model}", f"--prompts={prompts}", f"--output={tmp_path / 'draft'}"]
+        return CliRunner().invoke(main, ["train-draft", *flags])
+
+    responses = [Response(0, [5], [6, 7], 1.0)]
+    monkeypatch.setattr("samewise.training.job.generate_responses", lambda *_: responses)
+    monkeypatch.setattr("samewise.training.job._train", lambda *_: 1.0)
+    prompts = save(tmp_path / "prompts.jsonl", [{"question": "c"}])
+    copy = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "copy")
+    assert [run(model).exit_code for model in (tiny_checkpoint("llama"), copy)] == [0, 0]
+    path = min(copy.glob("*.safetensors"))
+    save_file({name: 2 * tensor for name, tensor in load_file(path).items()}, path)
+    assert "a run with other weights" in run(copy).output
 
 
 def test_features_are_kept_only_within_the_containers_memory():
