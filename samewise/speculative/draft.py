@@ -41,8 +41,7 @@ class Draft:
 
         self._mask_table = None
         if (own_mask := folder / "mask_embedding.pt").exists():
-            row = torch.load(own_mask, "cpu", weights_only=True)["embedding"]
-            self._mask_table = ops.pack(Weight(row.reshape(1, target.hidden_size)))
+            self._mask_table = ops.pack(Weight(_read_mask_row(own_mask, target.hidden_size)))
             self.mask_token = _OWN_MASK_TOKEN
         else:
             self.mask_token = _mask_token(self.config, context)
@@ -68,6 +67,15 @@ def _open_tensors(context: Context, folder: Path, device: torch.device) -> Tenso
     if any(map(tensors.has_prefix, _DOMINO_TENSORS)):
         raise ConfigError("The draft is a Domino variant, which samewise does not implement.")
     return tensors
+
+
+def _read_mask_row(path: Path, size: int) -> Tensor:
+    try:
+        return torch.load(path, "cpu", weights_only=True)["embedding"].reshape(1, size)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ConfigError(
+            f'{path} does not hold an "embedding" of {size} numbers. Download it again.'
+        ) from error
 
 
 def _mask_token(config: DraftConfig, context: Context) -> int:

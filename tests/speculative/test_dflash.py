@@ -105,6 +105,15 @@ def test_prefixed_names_a_looked_up_mask_token_and_an_own_mask_row(tmp_path):
     assert_serves(tmp_path, oracle_logprobs(model, masks, row))
 
 
+@pytest.mark.parametrize("saved", [{}, {"embedding": torch.zeros(3)}, None])
+def test_a_wrong_or_empty_mask_file_is_named(tmp_path, saved):
+    (path := save_draft(tmp_path) / "mask_embedding.pt").touch()
+    if saved is not None:
+        torch.save(saved, path)
+    with pytest.raises(ConfigError, match=r"mask_embedding\.pt does not hold"):
+        executor_for(tiny_checkpoint("llama"), speculative_draft_model_path=str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("extra", "named"), [("prefix_gru.weight_ih", "Domino"), ("selector.weight", "selector.weight")]
 )
