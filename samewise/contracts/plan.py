@@ -81,7 +81,7 @@ class StepRunner(Protocol):
     block_size: int  # the rows that it was trained on, anchor included; 0 without one
 
     def launch(self, plan: StepPlan) -> None:
-        """Start a step. At most two may be uncollected."""
+        """Start a step of one segment or more. At most two may be uncollected."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest uncollected step."""

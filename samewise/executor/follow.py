@@ -1,6 +1,7 @@
 """A rank other than 0: `python -m samewise.executor.follow FOLDER RANK`."""
 
 import os
+import shutil
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import NoReturn
 
 import msgspec
 
-from samewise.args import Context, publish
+from samewise.args import Context, current, publish
 from samewise.contracts.errors import ConfigError, SamewiseError
 from samewise.contracts.plan import Commit, StepPlan
 from samewise.executor.group import Group
@@ -21,9 +22,8 @@ def follow(folder: Path, rank: int) -> None:
     own = msgspec.msgpack.decode((folder / "context").read_bytes(), type=Context)
     group = Group(own.args, rank, folder)
     group.watch(_on_leader_loss)
-    context = _adopt(msgspec.msgpack.decode(group.receive(), type=Context), own)
-    publish(context)
-    executor = build_executor(context, rank, group.mailbox)
+    publish(adopt(msgspec.msgpack.decode(group.receive(), type=Context), own))
+    executor = build_executor(current(), rank, group.mailbox)
 
     in_flight = False
     while True:
@@ -41,7 +41,7 @@ def follow(folder: Path, rank: int) -> None:
             in_flight = True
 
 
-def _adopt(leader: Context, own: Context) -> Context:
+def adopt(leader: Context, own: Context) -> Context:
     """Rank 0's arguments, with this machine's files and cores."""
 
     def identity(context: Context) -> list[object]:
@@ -49,8 +49,8 @@ def _adopt(leader: Context, own: Context) -> Context:
 
     if identity(leader) != identity(own):
         raise ConfigError("This node was given another model, draft or dtype than node 0.")
-    args = replace(leader.args, threads=own.args.threads, node_rank=own.args.node_rank)
-    return msgspec.structs.replace(own, args=args)
+    local = {name: getattr(own.args, name) for name in ("tokenizer_path", "threads", "node_rank")}
+    return msgspec.structs.replace(own, args=replace(leader.args, **local), sources=leader.sources)
 
 
 def _on_leader_loss(_: int) -> None:
@@ -58,8 +58,9 @@ def _on_leader_loss(_: int) -> None:
     _exit("Rank 0 has ended.")
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(folder: Path) -> None:
     os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
@@ -70,7 +71,7 @@ def _exit(fault: str | None) -> NoReturn:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(Path(sys.argv[1]),), daemon=True).start()
     try:
         follow(Path(sys.argv[1]), int(sys.argv[2]))
     except (SamewiseError, RuntimeError) as error:

@@ -16,6 +16,9 @@ from samewise.contracts.errors import EngineDeadError
 
 logger = logging.getLogger(__name__)
 
+# -P: a script in the working folder must not shadow one of the child's imports.
+_COMMAND = [sys.executable, "-P", "-m", "samewise.executor.follow"]
+
 
 class Followers:
     def __init__(self, context: Context, on_exit: Callable[[int], None]) -> None:
@@ -26,7 +29,7 @@ class Followers:
         each = args.tp_size // args.nnodes
         self.processes = {
             rank: subprocess.Popen(
-                [sys.executable, "-m", "samewise.executor.follow", str(self.folder), str(rank)],
+                [*_COMMAND, str(self.folder), str(rank)],
                 stdin=subprocess.PIPE,  # it closes when this process ends, however that happens
                 process_group=0,  # Ctrl-C is for the front, which ends the others in order
             )

@@ -34,8 +34,10 @@ class Forward:
         commit_follows: bool = False,
     ) -> tuple[Tensor, list[int]]:
         """The hidden states, and the first row of each segment."""
-        rows = sum(len(segment.tokens) for segment in segments)
-        recording = self.recording(rows, commit_follows)
+        key = self._ops.bucket(sum(len(segment.tokens) for segment in segments)), commit_follows
+        if key not in self._recordings:
+            self._recordings[key] = self._record(*key)
+        recording = self._recordings[key]
         inputs = recording.inputs
         row_starts = inputs.fill(segments, previous_picks)
         if self._stateful:
@@ -54,12 +56,6 @@ class Forward:
         inputs.fill([_span(commit, row_starts[commit.segment]) for commit in commits])
         program.run()
         recording.step.recurrences = []  # so that other buckets may reuse their inputs' memory
-
-    def recording(self, rows: int, commit_follows: bool) -> "_Recording":
-        key = self._ops.bucket(rows), commit_follows
-        if key not in self._recordings:
-            self._recordings[key] = self._record(*key)
-        return self._recordings[key]
 
     def _record(self, rows: int, commit_follows: bool) -> "_Recording":
         sequences = min(rows, self._max_sequences)

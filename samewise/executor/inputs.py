@@ -81,6 +81,7 @@ class BatchInputs:
         fields["row_starts"][:sequences], fields["row_starts"][sequences:] = row_starts, rows
         fields["page_starts"][:sequences], fields["page_starts"][sequences:] = page_starts, pages
 
+        # Each row's slot: where in the pool its key and value go.
         page_size = self._tables.page_size
         page_numbers, offsets = np.divmod(fields["positions"][:rows], page_size)
         page_numbers += fields["page_starts"][:sequences].repeat(counts)
@@ -92,6 +93,7 @@ class BatchInputs:
                 table.write(b"".join(page_lists))
                 fields[slots][:rows] = table.words[page_numbers] * page_size + offsets
 
+        # A token that the host has not seen yet is copied from the last step's picks.
         carried = [i for i, segment in enumerate(segments) if segment.carried_from >= 0]
         if carried:
             fields["carried_rows"][: len(carried)] = [row_starts[i] for i in carried]

@@ -73,7 +73,7 @@ class Leader:
         try:
             yield
         except RuntimeError as error:
-            # Gloo raises plain RuntimeErrors that name its own source files.
+            # Gloo raises plain RuntimeErrors, which name its own source files or a timeout.
             text = str(error).lower()
             if not (isinstance(error, distributed.DistError) or "gloo" in text or "timed" in text):
                 raise

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
 import psutil
@@ -16,6 +17,7 @@ from samewise import Engine
 from samewise.contracts.errors import EngineDeadError
 from tests.checkpoints import tiny_checkpoint, transformers_logprobs
 from tests.drafts import save_draft
+from tests.serving import has_ended, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -57,13 +59,7 @@ def processes_of(engine):
 
 
 def assert_all_end(processes):
-    def running(process):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + 10
-    while any(map(running, processes)):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(lambda: all(map(has_ended, processes)), 10)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +91,7 @@ def test_a_rank_that_dies_or_hangs_fails_open_requests(rank, fault):
     timeout = 15
     with two_ranks("llama", dist_timeout=timeout) as engine:
         processes = processes_of(engine)
+        folder = Path(processes[1].cmdline()[-2])
         stream = engine.generate(input_ids=PROMPT, sampling_params=ENDLESS, stream=True)
         next(stream)
         processes[rank].send_signal(fault)
@@ -103,9 +100,12 @@ def test_a_rank_that_dies_or_hangs_fails_open_requests(rank, fault):
             list(stream)
         assert time.monotonic() - began < 10 + timeout * (fault == signal.SIGSTOP)
         assert_all_end(processes)
+    assert not folder.exists()
 
 
-def test_an_idle_engine_notices_a_dead_rank():
+def test_an_idle_engine_notices_a_dead_rank(tmp_path, monkeypatch):
+    (tmp_path / "queue.py").write_text("raise SystemExit('a script shadows an import')")
+    monkeypatch.chdir(tmp_path)
     with two_ranks("llama") as engine:
         processes = processes_of(engine)
         processes[1].kill()
