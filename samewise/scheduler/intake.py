@@ -1,4 +1,4 @@
-"""New requests, until they are refused or fit to be queued."""
+"""New requests: refusing what can never fit, and holding those whose grammars are compiling."""
 
 from concurrent.futures import Future
 
@@ -16,11 +16,11 @@ class Intake:
         self.max_length = min(context.args.context_length, pool_tokens)
         self._limit = "the context" if self.max_length < pool_tokens else "the KV cache"
         self._grammars = GrammarCompiler(context)
-        self.ready: dict[int, Request] = {}
         self.compiling: dict[int, tuple[Request, Future[LLMatcher]]] = {}
         self._compiled: list[int] = []  # appended to by the compiler's threads
 
-    def add(self, command: Generate) -> None:
+    def add(self, command: Generate) -> Request | None:
+        """A refused request has ended. One with a grammar comes later, from `take_compiled`."""
         prompt, output = len(command.prompt), command.sampling.max_new_tokens
         if output is None:
             output = max(1, self.max_length - prompt)
@@ -37,11 +37,11 @@ class Intake:
             future = self._grammars.submit(command.sampling.grammar)
             self.compiling[request.id] = request, future
             future.add_done_callback(lambda _: self._compiled.append(request.id))
-            return
-        self.ready[request.id] = request
+            return None
+        return request
 
-    def take_ready(self) -> list[Request]:
-        """In order of arrival. Those that are refused have ended."""
+    def take_compiled(self) -> list[Request]:
+        requests = []
         while self._compiled:
             if entry := self.compiling.pop(self._compiled.pop(0), None):
                 request, future = entry
@@ -49,13 +49,12 @@ class Intake:
                     request.matcher = future.result()
                 except RequestError as error:
                     request.end("refused", str(error))
-                self.ready[request.id] = request
-        requests = list(self.ready.values())
-        self.ready.clear()
+                requests.append(request)
         return requests
 
     def withdraw(self, request_id: int) -> Request | None:
-        if entry := self.compiling.pop(request_id, None):
-            entry[1].cancel()
-            return entry[0]
-        return self.ready.pop(request_id, None)
+        if request_id not in self.compiling:
+            return None
+        request, future = self.compiling.pop(request_id)
+        future.cancel()
+        return request

@@ -16,7 +16,7 @@ from pathlib import Path
 import zmq
 from msgspec import msgpack
 
-from samewise.args import Context, publish
+from samewise.args import Context, current, publish
 from samewise.contracts import messages
 from samewise.contracts.errors import SamewiseError
 from samewise.scheduler.loop import Scheduler
@@ -99,12 +99,11 @@ def _run(channel: Channel) -> None:
 
     gc.freeze()
     gc.enable()
-    context = channel.receive_context()
-    publish(context)
+    publish(channel.receive_context())
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("samewise").setLevel(context.args.log_level.upper())
-    with closing(start_executor(context)) as runner:
-        scheduler = Scheduler(context, runner)
+    logging.getLogger("samewise").setLevel(current().args.log_level.upper())
+    with closing(start_executor(current())) as runner:
+        scheduler = Scheduler(current(), runner)
         gc.collect()
         gc.freeze()  # a full collection of all this would stall every stream
         channel.send(messages.Ready(scheduler.max_total_tokens))

@@ -12,7 +12,6 @@ from samewise.contracts.plan import Pick, Sampler, StepResult
 from samewise.scheduler.adjustments import Adjustments, has_penalties
 from samewise.scheduler.grammar import describe_error, list_masks
 
-MIN_TEMPERATURE = 1e-5  # anything lower is greedy
 NO_TOKEN = "The model's logits were not finite, or the settings left no token to choose."
 
 Reason = Literal["stop", "length", "abort", "refused", "failed"]
@@ -35,7 +34,7 @@ class Request(Sequence):
         self.needs_token = has_penalties(self.sampling) or self.sampling.grammar is not None
 
         self.cached_tokens = self.preemptions = self.steps = self.proposed = 0
-        self.accepted_histogram = [0]
+        self.accepted_histogram = [0]  # [k]: drafts of which k proposals were accepted
 
         self._logprobs = command.logprobs
         self._scores: list[Logprob] | None = None if command.score_from is None else []
@@ -52,6 +51,10 @@ class Request(Sequence):
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
 
     @property
     def failed(self) -> bool:
@@ -134,7 +137,7 @@ class Request(Sequence):
         finish.cached_tokens, finish.preemptions = self.cached_tokens, self.preemptions
         if self.proposed:
             finish.verify_steps, finish.proposed_drafts = self.steps - 1, self.proposed
-            some = self.accepted_histogram[1:]
+            some = self.accepted_histogram[1:]  # a step with no draft counts as accepting none
             finish.accepted_histogram = [finish.verify_steps - sum(some), *some]
         return finish
 
@@ -164,7 +167,7 @@ class Request(Sequence):
 
 
 def _make_sampler(sampling: Sampling, top_logprobs: int) -> Sampler:
-    if sampling.temperature < MIN_TEMPERATURE:
+    if sampling.temperature == 0:
         return Sampler(top_logprobs=top_logprobs)
     digest = blake2b(f"{sampling.seed} {sampling.choice}".encode(), digest_size=8).digest()
     noise_key = int.from_bytes(digest, "little") >> 1

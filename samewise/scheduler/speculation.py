@@ -28,7 +28,7 @@ class Speculation:
         self.drafter: Drafter = NgramDrafter()
         if args.speculative_algorithm == "DFLASH":
             self.drafter = BlockDrafter(runner, cache, args.chunked_prefill_size, max_tokens, clock)
-        self.steps = Timing()
+        self.step_timing = Timing()
         self.overlapped_seconds = Recent()  # the host's work, which drafting brings into the open
         self._commit_seconds = Recent()
         self._runner, self._cache, self._clock = runner, cache, clock
@@ -65,10 +65,11 @@ class Speculation:
     def keep_accepted(self, step: Step) -> None:
         """Book the rows of accepted proposals, and give back the pages of the others."""
         cache, commits = self._cache, []
-        for segment, (request, _, _, draft) in enumerate(step.shares):
+        for segment, share in enumerate(step.shares):
+            request, draft = share.request, share.draft
             if not draft or request.failed:
                 continue
-            accepted = len(request.tokens) - 1 - request.computed
+            accepted = request.unread - 1  # the newest token has had no row
             request.count_draft(len(draft), accepted)
             self.drafter.learn(request, len(draft), accepted)
             cache.trim(request, accepted)
@@ -76,6 +77,7 @@ class Speculation:
                 cache.settle(request)
                 cache.reserve(request, accepted)
                 source, saves = request.state_source, cache.advance(request, accepted)
+                # Row 0 was certain, so the step itself saved the state after it.
                 commits.append(Commit(segment, 1, source, [(1 + row, slot) for row, slot in saves]))
         if commits and step.plan.commit_follows:
             began = self._clock()
@@ -84,7 +86,8 @@ class Speculation:
             cache.release_sources()
 
     def _adapt(self, requests: list[Request], rows: int) -> dict[Request, int]:
-        seconds, per_row = self.steps.estimate(rows)
+        """Lengths that should save time in a step of `rows` rows; else a probe, or none."""
+        seconds, per_row = self.step_timing.estimate(rows)
         if seconds <= 0:
             return {}
         speed = rows / seconds

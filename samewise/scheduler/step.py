@@ -1,18 +1,28 @@
 """A step: its plan, and whose picks come back."""
 
+from msgspec import Struct
+
 from samewise.cache import Cache
 from samewise.contracts.plan import Segment, StepPlan
 from samewise.scheduler.request import Request
 
 
+class Share(Struct):
+    """Where one segment's picks lie among the step's."""
+
+    request: Request
+    first_pick: int
+    scored: int  # so many of them score the prompt
+    draft: list[int] | None  # the others sample, and verify this; None if the prompt goes on
+
+
 class Step:
     def __init__(self) -> None:
         self.plan = StepPlan([])
-        # For each segment: its request, its first pick, the number of picks that score the prompt,
-        # and the draft that the other picks verify (None if the prompt goes on after this step).
-        self.shares: list[tuple[Request, int, int, list[int] | None]] = []
+        self.prompts: dict[Request, int] = {}  # the rows of each prompt that is being read
+        self.drafts: dict[Request, list[int]] = {}
+        self.shares: list[Share] = []  # one for each segment
         self.rows = self.picks = 0
-        self.reads_prompt = self.has_drafts = False
         self.blocks = False  # the next step cannot be planned before this one's tokens are known
         self.launched_at = 0.0
 
@@ -37,6 +47,6 @@ class Step:
         self.plan.segments.append(
             Segment(start, tokens, pages, picks, window_pages, carried_from, state_source, saves)
         )
-        self.shares.append((request, self.picks, scored, draft if samples else None))
+        self.shares.append(Share(request, self.picks, scored, draft if samples else None))
         self.rows += len(tokens)
         self.picks += len(picks)

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.harness import job
-from tests.scheduler.simulation import DENSE, POISON, WINDOWED, Simulation, text
+from tests.scheduler.simulation import DENSE, HYBRID, POISON, WINDOWED, Simulation, text
 
 
 def rows(plan):
@@ -31,6 +31,42 @@ def test_a_stream_keeps_flowing_while_a_long_prompt_is_read(row_seconds):
         assert len(stream.tokens) == len(times) + 1
     assert max(b - a for a, b in itertools.pairwise(times)) < 0.3
     assert simulation.runner.now < 1.2 * 4000 * row_seconds
+
+
+@pytest.mark.parametrize("layout", [DENSE, HYBRID, WINDOWED])
+@pytest.mark.parametrize(("cached", "new", "steps"), [(0, 30, 1), (0, 700, 7), (5000, 30, 1)])
+def test_a_short_prompt_passes_a_long_one(layout, cached, new, steps):
+    simulation = Simulation(layout)
+    commands = job([7, *text(8000, 1)]), job([8, *text(cached, 2), *text(new, 3)])
+    simulation.run(job(commands[1].prompt[: 1 + cached], max_new_tokens=1))
+    long = simulation.submit(commands[0])
+    simulation.step()
+    short = simulation.submit(commands[1])
+    for _ in range(steps):
+        simulation.step()
+    assert short.tokens and not long.tokens
+    simulation.drain()
+    for command, answer in zip(commands, (long, short), strict=True):
+        simulation.check(command, answer)
+
+
+def test_short_prompts_without_end_leave_a_long_one_half_of_each_step():
+    simulation = Simulation()
+    long = simulation.submit(job([7, *text(4095, 1)], max_new_tokens=1))
+    for step in range(4096 // 256):
+        simulation.step()
+        for n in range(10):
+            simulation.submit(job([10 + n, *text(100, step)], max_new_tokens=1))
+    assert long.finish
+    assert set(map(rows, simulation.runner.plans)) == {512}
+
+
+def test_prompts_of_one_length_are_read_one_after_the_other():
+    simulation = Simulation()
+    first, _ = (simulation.submit(job([7 + n, *text(2047, n)])) for n in range(2))
+    for _ in range(2048 // 512):
+        simulation.step()
+    assert first.tokens
 
 
 def test_the_youngest_request_is_preempted_and_resumes_from_the_cache():

@@ -78,6 +78,13 @@ class TestMixedRequests:
         assert (answers := rig.run(*jobs)) == solo
         assert any(answer.finish.preemptions for answer in answers)
 
+    def test_passing_a_long_prompt(self, family):
+        jobs, solo = mixed_jobs(family)
+        rig, long = load(family).restart(chunked_prefill_size=24), job(random_tokens(600, 99))
+        assert rig.run(long, *jobs[:3]) == [rig.alone(long), *solo[:3]]
+        first, second = rig.runner.plans[1].segments[:2]
+        assert (first.start, second.start) == (24, 0)
+
     def test_overlapped(self, family):
         jobs, solo = mixed_jobs(family)
         rig = load(family).restart(disable_overlap_schedule=False)

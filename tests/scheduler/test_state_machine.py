@@ -122,7 +122,7 @@ class Serving(RuleBasedStateMachine):
 
     @invariant()
     def pools_hold_what_running_requests_use(self):
-        running = self.scheduler._planner.running.values()
+        running = self.scheduler._queues.running.values()
         held = {
             "pages": {page for request in running for page in request.pages},
             "window_pages": {page for request in running for page in request.window_pages},

@@ -47,7 +47,7 @@ DRAFTERS = {"perfect": lambda _: True, "useless": lambda _: False, "partly": lam
     ("layout", "arguments"),
     [
         ({}, {}),
-        ({}, {"chunked_prefill_size": 11, "disable_overlap_schedule": False}),
+        ({}, {"chunked_prefill_size": 13, "disable_overlap_schedule": False}),
         ({"pages": 15}, {}),
     ],
     ids=["batched", "chunked and overlapped", "preempted"],
