@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,9 @@ def fingerprint(context: Context) -> str:
     platform = context.platform
     hardware = f"sm{platform.sm}" if args.device == "cuda" else platform.machine
     features = platform.cpu_features if args.device == "cpu" else ()
-    settings = (features, args.kv_cache_dtype, args.quantization_rules, args.tp_size)
+    compiler = ("numba", "llvmlite") if args.attention_backend == "cpu" else ("triton",)
+    libraries = [each.version for name in ("torch", *compiler) for each in distributions(name=name)]
+    settings = (features, libraries, args.kv_cache_dtype, args.quantization_rules, args.tp_size)
     digest = hashlib.sha256(msgspec.json.encode((context.model.raw, settings), order="sorted"))
     for sample in sample_weights(context):
         digest.update(sample)
