@@ -36,7 +36,7 @@ _SLICE_BYTES = 7 << 10
 _SLICE_SIZES = 1, 2, 2, 2, 2, 2, 18  # in `_SLICE_BYTES`, by the number of tiles
 _MIN_BLOCK_ROWS = 48
 _SUMS_BYTES = 4 * PANEL * MAX_BLOCK_ROWS  # at the start of scratch
-_SPARE_BYTES = 2 * _SLICE_BYTES * max(_SLICE_SIZES)  # next, for the format; then the prepared rows
+_SPARE_BYTES = 8 * _SLICE_BYTES * max(_SLICE_SIZES)  # then a decoded slice, and the prepared rows
 
 
 class Groups(NamedTuple):

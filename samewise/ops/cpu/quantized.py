@@ -14,7 +14,15 @@ from samewise.ops.cpu.matrix import Format, by_panel, plain_format
 from samewise.ops.cpu.memory import LINE, Arena, round_up
 from samewise.ops.cpu.quantized_tile import Layout, Tile
 from samewise.ops.cpu.staging import Staged, primitive
-from samewise.ops.cpu.tile import BFLOAT16, FLOAT32, PANEL, Lookahead, Sums, emit_tile
+from samewise.ops.cpu.tile import (
+    BFLOAT16,
+    FLOAT32,
+    PANEL,
+    Lookahead,
+    Sums,
+    decoding_once,
+    emit_tile,
+)
 from samewise.ops.cpu.vectors import LANES
 from samewise.ops.encoding import split_nibbles
 from samewise.ops.weights import Weight
@@ -97,8 +105,10 @@ def _format(scheme: Scheme, dtype: torch.dtype) -> Format:
         def accumulate(totals: Sums, vectors: range) -> None:
             inputs = [operands + row * stride for row in range(len(totals))]
             lookahead = Lookahead(ahead, end - first, layout.step_bytes // LINE)
-            tile = Tile(layout, panel, depth, vectors, inputs, lookahead.tick)
-            tile.accumulate(totals, first, end, channels[1] == depth)
+            shared = decoding_once(turn, first, vectors)
+            for read in shared if layout.shares_decoding else [lambda _, decode: decode()]:
+                tile = Tile(layout, panel, depth, vectors, inputs, lookahead.tick, read)
+                tile.accumulate(totals, first, end, channels[1] == depth)
 
         emit_tile(rows, out, PANEL, accumulate, channels[0] > 0, layout.height, layout.budget)
 

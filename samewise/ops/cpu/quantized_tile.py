@@ -16,7 +16,7 @@ from samewise.ops.cpu.dots import dot_bytes, input_offset, look_up_words
 from samewise.ops.cpu.functions import from_e4m3
 from samewise.ops.cpu.rounding import input_scale
 from samewise.ops.cpu.staging import Staged, Variable, loop, when
-from samewise.ops.cpu.tile import HEIGHT, PANEL, Element, Sums, add_products
+from samewise.ops.cpu.tile import HEIGHT, PANEL, Element, Reader, Sums, add_products
 from samewise.ops.cpu.vectors import (
     LANES,
     SUM_VECTORS,
@@ -64,13 +64,18 @@ class Layout(NamedTuple):
 
     @property
     def budget(self) -> int:
-        """The tile's sums. With blocks, each needs a second register for its scaled total."""
-        return SUM_VECTORS // 2 if self.block else SUM_VECTORS
+        """The tile's sums. With blocks, each has a scaled total too, in a register or spilled."""
+        return SUM_VECTORS // 2 if self.block and not self.shares_decoding else SUM_VECTORS
 
     @property
     def height(self) -> int:
         """Integers unpack so cheaply that lower tiles beat narrower ones."""
         return HEIGHT // 2 if self.block and not self.inputs else HEIGHT
+
+    @property
+    def shares_decoding(self) -> bool:
+        """Codes take long to become bfloat16, so one tile does that for the others."""
+        return self.inputs is not None and self.inputs.native
 
     def locate(self, panel: Staged, block: Staged) -> tuple[Staged, Staged]:
         """A block's scales and codes."""
@@ -99,6 +104,7 @@ class Tile(NamedTuple):
     vectors: range
     operands: list[Staged]
     tick: Callable[[], None]
+    read: Reader
 
     def accumulate(self, totals: Sums, first: Staged, end: Staged, is_last: Staged) -> None:
         """Add steps `first` to `end`."""
@@ -148,14 +154,11 @@ class Tile(NamedTuple):
         places = [(codes + v % held * LANES * layout.step, v // held * 4) for v in self.vectors]
         words = [bitcast(operand, uint32) + step for operand in self.operands]
         if layout.inputs is None:
-            weights = [load(bitcast(at, uint32)) >> shift for at, shift in places]
-            if nibbles:
-                weights = [bitcast(x & 0x0F0F0F0F, int8) - 8 for x in weights]
+            weights = [_to_bytes(layout, *place) for place in places]
             add_products(sums, words, weights, partial(dot_bytes, nibbles=nibbles))
         elif layout.inputs.native:
-            signed = [load(bitcast(at, int8), lanes=2 * LANES) for at, _ in places]
-            pairs = [convert(x, uint16) >> at[1] for x, at in zip(signed, places, strict=True)]
-            add_products(sums, words, [_to_bfloat16(layout, x) for x in pairs], dot_bfloat16)
+            weights = self.read(step, lambda: [_to_bfloat16(layout, *place) for place in places])
+            add_products(sums, words, weights, dot_bfloat16)
         else:
             pairs = [load(bitcast(at, uint16)) >> shift for at, shift in places]
             for half in range(2):
@@ -185,8 +188,15 @@ def _to_floats(layout: Layout, codes: Staged) -> Staged:
     return convert((codes & 15) - 8 if layout.bits == 4 else codes, float32)
 
 
-def _to_bfloat16(layout: Layout, codes: Staged) -> Staged:
-    """As `_to_floats`, for twice as many lanes of uint16 that hold sign-extended bytes."""
+def _to_bytes(layout: Layout, place: Staged, shift: int) -> Staged:
+    """Four signed bytes in each lane."""
+    codes = load(bitcast(place, uint32)) >> shift
+    return bitcast(codes & 0x0F0F0F0F, int8) - 8 if layout.bits == 4 else codes
+
+
+def _to_bfloat16(layout: Layout, place: Staged, shift: int) -> Staged:
+    """A pair of bfloat16 in each lane."""
+    codes = convert(load(bitcast(place, int8), lanes=2 * LANES), uint16) >> shift  # sign-extended
     if layout.bits == 4:
         return look_up_words(_bfloat16_bits(NIBBLE_VALUES[layout.codes]), codes)
     # Shifted into place, a code lacks only the exponent's bias, or more if it is subnormal.

@@ -8,12 +8,22 @@ A panel has `STEP_BYTES` for each pair of channels, the columns' scales, the num
 and two words for each: channel * PANEL + column, and the pair (weight, minus its stand-in).
 """
 
+from functools import partial
+
 from numba.types import float32, int32, uint8, uint16, uint32
 
 from samewise.ops.cpu.matrix import Format, plain_format
 from samewise.ops.cpu.memory import LINE
-from samewise.ops.cpu.staging import Staged, lift, loop, primitive, when
-from samewise.ops.cpu.tile import BFLOAT16, PANEL, Lookahead, Sums, add_products, emit_tile
+from samewise.ops.cpu.staging import Staged, loop, primitive, when
+from samewise.ops.cpu.tile import (
+    BFLOAT16,
+    PANEL,
+    Lookahead,
+    Sums,
+    add_products,
+    decoding_once,
+    emit_tile,
+)
 from samewise.ops.cpu.vectors import (
     LANES,
     bitcast,
@@ -76,26 +86,16 @@ def trailer(panel: Staged, depth: Staged) -> tuple[Staged, Staged]:
 @primitive
 def _multiply(rows, operands, stride, panel, depth, channels, out, ahead, turn):  # type: ignore[no-untyped-def]
     first, end = ((channel + 1) // 2 for channel in channels)
-    (scales, corrections), (tile, tiles, spare) = trailer(panel, depth), turn
-    pitch = select(tiles > 1, lift(PANEL), 0)  # a lone tile keeps nothing, and writes one place
-
-    def expand_and_keep(step: Staged) -> list[Staged]:
-        columns = _expand(panel + step * STEP_BYTES)
-        store(bitcast(spare, uint32) + (step - first) * pitch, join(columns))
-        return columns
-
-    def kept(step: Staged) -> list[Staged]:
-        start = bitcast(spare, uint32) + (step - first) * PANEL
-        return [load(start + at) for at in range(0, PANEL, LANES)]
+    scales, corrections = trailer(panel, depth)
 
     def accumulate(sums: Sums, vectors: range) -> None:
         starts = [bitcast(operands + row * stride, uint32) for row in range(len(sums))]
         lookahead = Lookahead(ahead, end - first, STEP_BYTES // LINE)
-        for chosen, read in ((tile == 0, expand_and_keep), (tile > 0, kept)):
-            with when(chosen):
-                for step in loop(first, end):
-                    add_products(sums, [start + step for start in starts], read(step), dot_bfloat16)
-                    lookahead.tick()
+        for read in decoding_once(turn, first, vectors):
+            for step in loop(first, end):
+                columns = read(step, partial(_expand, panel + step * STEP_BYTES))
+                add_products(sums, [start + step for start in starts], columns, dot_bfloat16)
+                lookahead.tick()
         with when(channels[1] == depth):
             for row in sums:
                 for total, vector in zip(row, vectors, strict=True):

@@ -4,7 +4,7 @@ Each sum runs over the depth in order, in a lane of its own. So its bits do not 
 rows share the tile, which is what makes a row's result the same in any batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from numba.types import float32, uint8, uint16, uint32
 
 from samewise.ops.cpu.functions import from_e4m3
-from samewise.ops.cpu.staging import Staged, Variable, primitive, when
+from samewise.ops.cpu.staging import Staged, Variable, lift, primitive, when
 from samewise.ops.cpu.vectors import (
     HAS_BF16_DOT,
     LANES,
@@ -23,6 +23,7 @@ from samewise.ops.cpu.vectors import (
     from_bfloat16,
     load,
     prefetch,
+    select,
     splat,
     store,
     to_bfloat16,
@@ -66,8 +67,34 @@ def emit_tile(
                     store(place, total.value)
 
 
+# read(step, decode) gives a step's vectors of columns, where decode() would compute them.
+Reader = Callable[[Staged, Callable[[], list[Staged]]], list[Staged]]
+
+
+def decoding_once(turn: tuple[Staged, ...], first: Staged, vectors: range) -> Iterator[Reader]:
+    """Emits the loop's body twice: the first tile keeps what it decodes, and the others read that.
+
+    `turn` is (tile, tiles, spare memory), and `first` is the step at which they all start.
+    """
+    tile, tiles, spare = turn
+
+    def places(step: Staged, pitch: Staged) -> list[Staged]:
+        return [bitcast(spare, uint32) + ((step - first) * pitch + v * LANES) for v in vectors]
+
+    def decode_and_keep(step: Staged, decode: Callable[[], list[Staged]]) -> list[Staged]:
+        columns, pitch = decode(), select(tiles > 1, lift(PANEL), 0)  # a lone tile needs no room
+        for place, column in zip(places(step, pitch), columns, strict=True):
+            store(place, column)
+        return columns
+
+    with when(tile == 0):
+        yield decode_and_keep
+    with when(tile > 0):
+        yield lambda step, _: [load(place) for place in places(step, PANEL)]
+
+
 class Lookahead:
-    """Fetches bytes that are needed soon, given as (pointer, size), over `ticks` calls of `tick`."""
+    """Fetches the (pointer, size) that is needed soon, spread over `ticks` calls of `tick`."""
 
     def __init__(self, ahead: tuple[Staged, Staged], ticks: Staged, lines: int) -> None:
         pointer, size = ahead
