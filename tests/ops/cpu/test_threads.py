@@ -61,8 +61,11 @@ def test_python_threads_can_share_a_pool():
 
 
 def test_idle_threads_sleep():
+    def cpu_seconds_while_sleeping():
+        before = time.process_time()
+        time.sleep(0.3)
+        return time.process_time() - before
+
     run_relays(4, 997, replays=1)
-    time.sleep(0.1)
-    before = time.process_time()
-    time.sleep(0.3)
-    assert time.process_time() - before < 0.03
+    # They first yield a number of times, which takes long on a busy machine.
+    assert any(cpu_seconds_while_sleeping() < 0.03 for _ in range(50))
