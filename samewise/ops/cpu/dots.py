@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from numba.types import int8, int16, int32, uint16
+import torch
+from numba.types import int8, int16, int32, uint16, uint32
 
 from samewise.ops.cpu.staging import Staged, Value, Vector, call, lane_list, llvm_type
-from samewise.ops.cpu.vectors import FEATURES, LANES, bitcast, convert, shuffle
+from samewise.ops.cpu.vectors import FEATURES, LANES, bitcast, convert, load, select, shuffle
 
 HAS_VNNI = bool(FEATURES & {"avx512vnni", "avxvnni"})
 
@@ -30,10 +31,32 @@ def dot_bytes(sums: Staged, inputs: Staged, weights: Staged, nibbles: bool) -> S
     return _in_registers(4, _neon if "dotprod" in FEATURES else _portable, *operands)
 
 
-def look_up_words(table: list[int], indices: Staged) -> Staged:
-    """For 32 lanes of uint16, the entry that the low four bits choose. Needs AVX-512."""
+def e4m3_pairs(codes: Staged) -> Staged:
+    """The bytes at `codes` as a vector of bfloat16 pairs. Needs AVX-512."""
+    codes = _load_extended(codes)
+    # Shifted into place, a code lacks only the exponent's bias, or more if it is subnormal.
+    subnormals = _bfloat16_bits(tuple(code / 512 for code in range(8)))
+    lacking = _look_up([bits - (code << 4) for code, bits in enumerate(subnormals)] * 2, codes)
+    return bitcast((codes << 4 & 0x87F0) + select(codes & 0x78 == 0, lacking, 120 << 7), uint32)
+
+
+def nibble_pairs(codes: Staged, shift: int, values: tuple[float, ...]) -> Staged:
+    """Likewise, for the four bits from `shift` on, which choose among `values`."""
+    return bitcast(_look_up(_bfloat16_bits(values), _load_extended(codes) >> shift), uint32)
+
+
+def _load_extended(codes: Staged) -> Staged:
+    return convert(load(bitcast(codes, int8), lanes=2 * LANES), uint16)
+
+
+def _look_up(table: list[int], indices: Staged) -> Staged:
+    """For 32 lanes of uint16, the entry that the low four bits choose."""
     entries = Value(lane_list(table * 2), Vector(int32, 2 * LANES))
     return _intrinsic("x86.avx512.permvar.hi.512", indices.kind, convert(entries, uint16), indices)
+
+
+def _bfloat16_bits(values: tuple[float, ...]) -> list[int]:
+    return torch.tensor(values, dtype=torch.bfloat16).view(torch.uint16).tolist()
 
 
 def _in_registers(lanes: int, dot: Callable[..., Staged], *operands: Staged) -> Staged:

@@ -32,6 +32,7 @@ from samewise.ops.cpu.vectors import (
 
 # A block's tiles take turns on a slice of the panel, and fetch the next slice between them. With
 # few rows memory must never rest, which it manages only with slices that fit the first-level cache.
+# With many, slices that fit the second level save storing and reloading the sums.
 _SLICE_BYTES = 7 << 10
 _SLICE_SIZES = 1, 2, 2, 2, 2, 2, 18  # in `_SLICE_BYTES`, by the number of tiles
 _MIN_BLOCK_ROWS = 48
@@ -158,9 +159,24 @@ def _finish_row(a: _Product, sums: Floats, panel: int, index: int, first: int, c
         store(row(a.out, index) + (first + at), y, count - at)
 
 
+@helper
+def _choose_slices(a: _Product, rows: int, tiles: int) -> tuple[int, int]:
+    """The channels in a slice of the panel, and how many bytes ahead to fetch."""
+    if tiles == 1 and rows * VECTORS <= SUM_VECTORS:  # each weight is read only once
+        return a.depth, _SLICE_BYTES
+    channels = min(a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1], a.depth)
+    return channels, int(channels * (a.panel_bytes / a.depth))
+
+
 @cache
 def _product_kernel(format: Format) -> Kernel:
     prepare, multiply_tile, height = format.prepare, format.multiply, format.height
+
+    @helper
+    def prepare_block(a: _Product, head: int, first: int, rows: int, operands: Bytes) -> None:
+        for at in range(rows):
+            source = a.groups.sources[first + at] if present(a.groups.sources) else first + at
+            prepare(row(a.x, source) + head * a.depth, a.depth, operands + at * a.operand_bytes)
 
     def product(a: _Product, item: int, scratch: Bytes) -> None:
         block, panel = divmod(item, a.panels)
@@ -169,34 +185,28 @@ def _product_kernel(format: Format) -> Kernel:
         operands = spare + _SPARE_BYTES
         if memo(scratch)[0] != block:
             memo(scratch)[0] = block
-            for at in range(rows):
-                source = a.groups.sources[first + at] if present(a.groups.sources) else first + at
-                x = row(a.x, source) + head * a.depth
-                prepare(x, a.depth, operands + at * a.operand_bytes)
+            prepare_block(a, head, first, rows, operands)
 
         run = PANEL // 2 if a.gated else PANEL
         column, columns = head * a.width + panel * run, min(run, a.width - panel * run)
         panel += matrix * a.panels
-        weights = a.weights + panel * a.panel_bytes
+        weights, channel_bytes = a.weights + panel * a.panel_bytes, a.panel_bytes / a.depth
         tiles = -(-rows // height)
         low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
-        cut = a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1]
-        rereads = tiles > 1 or rows * VECTORS > SUM_VECTORS
-        cut = min(cut, a.depth) if rereads else a.depth
-        channel_bytes = a.panel_bytes / a.depth
-        lead = int(cut * channel_bytes) if rereads else _SLICE_BYTES
+        cut, lead = _choose_slices(a, rows, tiles)
+
         for start in range(0, a.depth, cut):
-            channels = start, min(start + cut, a.depth)
+            end, done = min(start + cut, a.depth), 0
             ahead = weights + (int(start * channel_bytes) + lead)
-            share, done = int((channels[1] - start) * channel_bytes / tiles), 0
+            fetched = int((end - start) * channel_bytes / tiles)  # by each tile
             for tile in range(tiles):
                 count, out = low + (tile < taller), sums + (done * PANEL if cut < a.depth else 0)
-                finished = count if channels[1] == a.depth else 0
+                finished = count if end == a.depth else 0
                 for at in range(finished):
                     _fetch_row(a, first + done + at, column, columns)
                 multiply_tile(
                     count, operands + done * a.operand_bytes, a.operand_bytes, weights, a.depth,
-                    channels, out, (ahead + tile * share, share), (tile, tiles, spare),
+                    (start, end), out, (ahead + tile * fetched, fetched), (tile, tiles, spare),
                 )  # fmt: skip
                 for at in range(finished):
                     _finish_row(a, out + at * PANEL, panel, first + done + at, column, columns)

@@ -9,10 +9,9 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-import torch
 from numba.types import float32, int8, int32, uint8, uint16, uint32
 
-from samewise.ops.cpu.dots import dot_bytes, input_offset, look_up_words
+from samewise.ops.cpu.dots import dot_bytes, e4m3_pairs, input_offset, nibble_pairs
 from samewise.ops.cpu.functions import from_e4m3
 from samewise.ops.cpu.rounding import input_scale
 from samewise.ops.cpu.staging import Staged, Variable, loop, when
@@ -28,7 +27,6 @@ from samewise.ops.cpu.vectors import (
     from_float16,
     load,
     minimum,
-    select,
     splat,
 )
 from samewise.ops.encoding import NIBBLE_VALUES
@@ -195,15 +193,6 @@ def _to_bytes(layout: Layout, place: Staged, shift: int) -> Staged:
 
 
 def _to_bfloat16(layout: Layout, place: Staged, shift: int) -> Staged:
-    """A pair of bfloat16 in each lane."""
-    codes = convert(load(bitcast(place, int8), lanes=2 * LANES), uint16) >> shift  # sign-extended
     if layout.bits == 4:
-        return look_up_words(_bfloat16_bits(NIBBLE_VALUES[layout.codes]), codes)
-    # Shifted into place, a code lacks only the exponent's bias, or more if it is subnormal.
-    subnormals = _bfloat16_bits(tuple(code / 512 for code in range(8)))
-    lacking = look_up_words([bits - (code << 4) for code, bits in enumerate(subnormals)] * 2, codes)
-    return (codes << 4 & 0x87F0) + select(codes & 0x78 == 0, lacking, 120 << 7)
-
-
-def _bfloat16_bits(values: tuple[float, ...]) -> list[int]:
-    return torch.tensor(values, dtype=torch.bfloat16).view(torch.uint16).tolist()
+        return nibble_pairs(place, shift, NIBBLE_VALUES[layout.codes])
+    return e4m3_pairs(place)

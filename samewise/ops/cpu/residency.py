@@ -60,7 +60,7 @@ def _each_run(a: _Runs, threads: int) -> int:
 
 def _touch(a: _Runs, item: int, scratch: Bytes) -> None:
     for address in range(a.bounds[2 * item] & -_SMALL_PAGE, a.bounds[2 * item + 1], _SMALL_PAGE):
-        atomic_add(pointer_to(address, int64), a.zero)  # a copied page may be there already
+        atomic_add(pointer_to(address, int64), a.zero)  # keeps what a page copy has written
 
 
 _TOUCH = Kernel(_each_run, _touch)

@@ -18,6 +18,7 @@ from samewise.ops.cpu.staging import Staged, loop, primitive, when
 from samewise.ops.cpu.tile import (
     BFLOAT16,
     PANEL,
+    VECTORS,
     Lookahead,
     Sums,
     add_products,
@@ -89,6 +90,7 @@ def _multiply(rows, operands, stride, panel, depth, channels, out, ahead, turn):
     scales, corrections = trailer(panel, depth)
 
     def accumulate(sums: Sums, vectors: range) -> None:
+        assert len(vectors) == VECTORS, "a CPU with the bfloat16 instruction has registers for all"
         starts = [bitcast(operands + row * stride, uint32) for row in range(len(sums))]
         lookahead = Lookahead(ahead, end - first, STEP_BYTES // LINE)
         for read in decoding_once(turn, first, vectors):
@@ -108,7 +110,7 @@ def _multiply(rows, operands, stride, panel, depth, channels, out, ahead, turn):
 def _correct(sums: Sums, starts: list[Staged], corrections: Staged) -> None:
     for entry in loop(1, 2 * corrections[0], 2):
         place, pair = corrections[entry], bitcast(corrections, uint32)[entry + 1]
-        lanes = (place & PANEL - 1) - lane_numbers()
+        lanes = (place & (PANEL - 1)) - lane_numbers()
         columns = [select(lanes == at, pair, 0) for at in range(0, PANEL, LANES)]
         for row, start in zip(sums, starts, strict=True):
             twice = join([splat(bitcast(start, uint16)[place // PANEL], uint16)] * 2)
@@ -124,7 +126,7 @@ def _unpack(panel: Staged, column: Staged, depth: Staged, out: Staged) -> None:
         out[channel] = BFLOAT16.widen(pair >> convert(channel & 1, uint32) * 16, 0) * scales[column]
     for entry in loop(1, 2 * corrections[0], 2):
         place = corrections[entry]
-        with when((place & PANEL - 1 == column) & (place // PANEL < depth)):
+        with when(((place & (PANEL - 1)) == column) & (place // PANEL < depth)):
             out[place // PANEL] = BFLOAT16.widen(corrections[entry + 1], 0)
 
 

@@ -29,6 +29,7 @@ from samewise.ops.cpu.vectors import (
 from samewise.ops.weights import Weight
 
 _EXPONENT = 0x7F800000
+_CHANNELS_A_CORRECTION = 32  # at least, on average: one takes as long as a few channels do
 _MAX_DEPTH = 1 << 18  # a panel is rewritten through a thread's scratch
 
 
@@ -52,8 +53,8 @@ def pack_unquantized(
         launcher.launch(_COUNT, _Panels(panels, count, depth, corrections, 0))
         most = int(corrections.max())
         size = round_up(depth // 2 * STEP_BYTES + 4 * (PANEL + 1 + 2 * most), LINE)
-        # A correction takes as long as a few channels, and every panel has room for the most.
-        if corrections.sum() <= count * depth // 32 and most < depth and size < panels.shape[2]:
+        rare = corrections.sum() <= count * depth // _CHANNELS_A_CORRECTION
+        if rare and most < depth and size < panels.shape[2]:  # `_encode` stops counting at `depth`
             launcher.launch(_REWRITE, _Panels(panels, count, depth, corrections, size))
             format, panels = SLIM, arena.shrink(count * size).view(len(panels), -1, size)
     return format, panels, operand_bytes
@@ -64,7 +65,7 @@ def _encode(a: _Panels, index: int, out: Bytes) -> int:
     """Write a panel to `out`, and count its corrections, up to `depth` of them."""
     words = bitcast(a.data + index * a.depth * 2 * PANEL, uint32)
     scales, corrections = trailer(out, a.depth)
-    scaled_step = bitcast(corrections + (2 * a.depth + LANES), uint32)
+    staged = bitcast(corrections + (2 * a.depth + LANES), uint32)  # past the longest list
     for at in range(0, PANEL, LANES):
         store(scales + at, splat(0))
     for step in range(a.depth // 2):
@@ -89,8 +90,8 @@ def _encode(a: _Panels, index: int, out: Bytes) -> int:
                     corrections[2 * found + 1] = (2 * step + half) * PANEL + at + lane
                     corrections[2 * found + 2] = (undoing | bits)[lane]
                     found += 1
-            store(scaled_step + at, scaled_pairs)
-        contract(bitcast(scaled_step, uint8), out + step * STEP_BYTES)
+            store(staged + at, scaled_pairs)
+        contract(bitcast(staged, uint8), out + step * STEP_BYTES)
     corrections[0] = found
     return found
 

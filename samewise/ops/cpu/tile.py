@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from numba.types import float32, uint8, uint16, uint32
 
+from samewise.ops.cpu.dots import e4m3_pairs
 from samewise.ops.cpu.functions import from_e4m3
 from samewise.ops.cpu.staging import Staged, Variable, lift, primitive, when
 from samewise.ops.cpu.vectors import (
@@ -165,10 +166,7 @@ def multiply_step(
     words = [load(bitcast(pointer, element.word)) for pointer in columns]
     if element.native:
         if element.word != uint32:
-            low, high = (
-                [bitcast(element.widen(x, half), uint32) for x in words] for half in (0, 1)
-            )
-            words = [(first >> 16) | second for first, second in zip(low, high, strict=True)]
+            words = [e4m3_pairs(pointer) for pointer in columns]
         rows = [bitcast(pointer, uint32) + step for pointer in operands]
         add_products(sums, rows, words, dot_bfloat16)
         return
