@@ -13,14 +13,15 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from functools import partial
 
 from benchmarks import limits
 from benchmarks.clients import CLIENTS, Request
 from benchmarks.roofline import Roofline
 from benchmarks.shapes import DEFAULT_MODEL, SMALL_MODEL, locate
+from samewise.contracts.schemes import SCHEMES
 
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
+QUIET = {"TQDM_DISABLE": "1"}
 DIGITS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "minItems": 99}
 TOOL = {"name": "count", "parameters": {"properties": {"digits": DIGITS}, "required": ["digits"]}}
 
@@ -59,10 +60,7 @@ SETUPS = {
     "avx2": (DEFAULT_MODEL, {}, AVX2, BASIC),
     "avx2 int8": (DEFAULT_MODEL, {"quantization": "int8"}, AVX2, BASIC),
     "fp8 cache": (DEFAULT_MODEL, {"kv_cache_dtype": "fp8_e4m3"}, {}, BASIC),
-    **{
-        s: (DEFAULT_MODEL, {"quantization": s}, {}, BASIC) for s in ("int8", "int4", "fp8", "mxfp8")
-    },
-    "mxfp4": (DEFAULT_MODEL, {"quantization": "mxfp4"}, {}, BASIC),
+    **{scheme: (DEFAULT_MODEL, {"quantization": scheme}, {}, BASIC) for scheme in SCHEMES},
     **{
         shape: (shape, {}, {}, BASIC)
         for shape in ("qwen3.5-0.8b", "mamba-1b", "gemma-3-1b", "experts-3b", "mla-3b", "qwen3-4b")
@@ -84,27 +82,29 @@ def run_setup(name, interfaces, only):
     flags = flags | loading | {"device": "cpu"}
     roofline = Roofline(model, flags)
     workloads = {label: w for label, w in workloads.items() if re.search(only, f"{name}: {label}")}
-    rows = {label: {} for label in workloads}
+    rows, measured = {label: {} for label in workloads}, []
     for interface in interfaces:
         with ExitStack() as stack:
             send = CLIENTS[interface](stack, model, flags)
-            measure = partial(measure_workload, send, roofline, limits.measure())
+            measured.append(limits.measure())
             send(requests_for(2, 70, 4, {}))  # compiles and records
             for label, workload in workloads.items():
-                if figure := measure(workload):
-                    rows[label][interface] = figure
-    for label, figures in rows.items():
-        cells = [figures.get(interface, "") for interface in interfaces]
+                rows[label][interface] = time_workload(send, workload)
+    machine = limits.Limits(*map(max, limits.measure(), *measured))  # on a shared host they drift
+    for label, timings in rows.items():
+        cells = [describe(each, workloads[label], roofline, machine) for each in timings.values()]
         print("|", " | ".join([f"{name}: {label}", *cells]), "|", flush=True)
 
 
-def measure_workload(send, roofline, machine, workload):
-    count, *_, fields = workload
-    if fields:
-        send(requests_for(1, 4, 2, fields))  # a first grammar loads its tokenizer
-    if (timed := send(requests_for(*workload))) is None:
-        return None
-    seconds, computed, generated = timed
+def time_workload(send, workload):
+    """The better of two runs, each with prompts of its own."""
+    return min(filter(None, (send(requests_for(*workload)) for _ in range(2))), default=None)
+
+
+def describe(timing, workload, roofline, machine):
+    if timing is None:
+        return ""
+    (seconds, computed, generated), (count, *_, fields) = timing, workload
     scored = bool(fields.get("echo"))
     least = roofline.seconds(machine, count, computed / count, generated / count, scored)
     return f"{(computed + generated) / seconds:,.0f} ({least / seconds:.0%})"
@@ -126,5 +126,5 @@ if __name__ == "__main__":
         if any(re.search(options.only, f"{name}: {label}") for label in workloads):
             # A process each, because Numba reads its instruction set once.
             command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--setup", name]
-            subprocess.run(command, env=os.environ | environment, check=False)
+            subprocess.run(command, env=os.environ | QUIET | environment, check=False)
     print(json.dumps(limits.measure()._asdict()), f"{time.perf_counter() - began:.0f} s")
