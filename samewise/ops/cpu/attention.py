@@ -53,6 +53,7 @@ from samewise.ops.cpu.vectors import (
     max_lanes,
     maximum,
     minimum,
+    prefetch,
     select,
     splat,
     store,
@@ -61,11 +62,12 @@ from samewise.ops.cpu.vectors import (
 from samewise.ops.specs import Attention, PagedCache
 
 _BLOCK_QUERIES = 96
+_ROWS_AHEAD = 4
 _UNLIMITED = 1 << 40
 
-# A partial softmax is a run of floats: the largest score (in powers of two), the sum of the
-# weights relative to it, and from `_VALUES` on the weighted sum of the values.
-_PEAK, _TOTAL, _VALUES = 0, 1, LANES
+# A partial softmax is a run of floats: the largest score (in powers of two), a vector whose lanes
+# add up to the weights relative to it, and from `_VALUES` on the weighted sum of the values.
+_PEAK, _TOTALS, _VALUES = 0, LANES, 2 * LANES
 
 
 def attention(
@@ -106,14 +108,14 @@ def _merge(a: Attend, into: Floats, new: Floats) -> None:
         return
     peak = maximum(into[_PEAK], new[_PEAK])
     factors = exp2(select(lane_numbers() == 0, into[_PEAK], new[_PEAK]) - peak)
-    into[_PEAK], into[_TOTAL] = peak, fma(new[_TOTAL], factors[1], into[_TOTAL] * factors[0])
-    for at in range(_VALUES, _VALUES + a.cache.value_size, LANES):
+    into[_PEAK] = peak
+    for at in range(_TOTALS, _VALUES + a.cache.value_size, LANES):
         store(into + at, fma(load(new + at), factors[1], load(into + at) * factors[0]))
 
 
 @helper
 def _finish(a: Attend, partial: Floats, index: int, head: int) -> None:
-    total, size = partial[_TOTAL], a.cache.value_size
+    total, size = sum_lanes(load(partial + _TOTALS)), a.cache.value_size
     if present(a.sinks):
         total += exp2(minimum(a.sinks[head] * float32(LOG2_E) - partial[_PEAK], 127.0))
     out, factor = row(a.out, index) + head * size, float32(1) / total
@@ -169,7 +171,7 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
         weights = [exp2(fma(load(scores + at), factor, -peak), degree) for at in columns]
         for at, weight in zip(columns, weights, strict=True):
             store(shares + at, rounded(weight))
-        return sum_lanes(in_pairs(operator.add, weights))
+        return in_pairs(operator.add, weights)
 
     @helper
     def attend_tile(a, item, top, rows, span, queries, table, scores, merged):  # type: ignore[no-untyped-def]
@@ -188,7 +190,7 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
         fresh = bitcast(shares + HEIGHT * SPAN, float32)
         for group in range(0, groups, VECTORS):
             out = scores + (column + group * LANES)
-            times_keys(rows, queries + top * depth, depth, keys + group, a.cache.key_size, out)
+            times_keys(rows, queries + top * depth, depth, keys + group, a.cache.key_size, out, top)
         # Row after row in each of two loops, so that their long chains of operations overlap.
         factor = (a.soft_cap if a.soft_cap else a.scale) * float32(LOG2_E)
         for at in range(rows):
@@ -198,10 +200,10 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
         for at in range(rows):
             partial = fresh + at * size
             its_scores, its_shares = scores + at * SCORES, shares + at * SPAN
-            partial[_TOTAL] = weigh(its_scores, factor, partial[_PEAK], its_shares)
+            store(partial + _TOTALS, weigh(its_scores, factor, partial[_PEAK], its_shares))
         out, channels = fresh + _VALUES, a.cache.value_size
         for channel in range(0, channels, PANEL):
-            times_values(rows, shares + column, values, groups, channels, channel, out, size)
+            times_values(rows, shares + column, values, groups, channels, channel, out, size, top)
         for at in range(rows):
             _merge(a, merged + (top + at) * size, fresh + at * size)
 
@@ -220,7 +222,9 @@ def _attend_kernel(element: Element, value_in_key: bool) -> Kernel:
         for query in range(count):
             index, head = locate_query(a, item, query)
             source = row(a.q, index) + head * cache.key_size
+            later = row(a.q, index + _ROWS_AHEAD) + head * cache.key_size
             for at in range(0, depth, LANES):
+                prefetch(later + at)
                 part = load(source + at, cache.key_size - at)
                 store(queries + (query * depth + at), rounded(part))
             _clear(a, merged + query * size)

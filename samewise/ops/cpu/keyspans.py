@@ -5,7 +5,8 @@ handed around as a table of addresses in the order of reading: its groups' keys,
 the first keys of the span that follows. So the tiles can fetch `VECTORS` entries ahead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import cache
 
 from numba.types import uint8
@@ -13,8 +14,8 @@ from numba.types import uint8
 from samewise.ops.cpu.arguments import Bytes, Ints, Longs
 from samewise.ops.cpu.cache import Store, head_at, number_type
 from samewise.ops.cpu.compiler import helper
-from samewise.ops.cpu.staging import Staged, loop, primitive
-from samewise.ops.cpu.tile import PANEL, VECTORS, Element, Sums, emit_tile, multiply_step
+from samewise.ops.cpu.staging import Staged, loop, primitive, when
+from samewise.ops.cpu.tile import HEIGHT, PANEL, VECTORS, Element, Sums, emit_tile, multiply_step
 from samewise.ops.cpu.vectors import (
     LANES,
     address_of,
@@ -126,12 +127,22 @@ def span_repairer(element: Element, value_in_key: bool) -> Callable[..., None]:
     return repair
 
 
+def _fetching_once(sums: Sums, top: Staged) -> Iterator[Callable[[Iterable[Staged]], object]]:
+    """Emits a full tile's loop twice: after the first tile, whose `top` is 0, it need not fetch."""
+    full = len(sums) == HEIGHT
+    with when(top == 0) if full else nullcontext():
+        yield lambda places: [prefetch(place) for place in places]
+    if full:
+        with when(top > 0):
+            yield lambda places: None
+
+
 @cache
 def span_products(element: Element) -> tuple[Callable[..., None], Callable[..., None]]:
     word, pair = element.word, element.pair
 
     @primitive
-    def times_keys(rows, queries, stride, table, size, out):  # type: ignore[no-untyped-def]
+    def times_keys(rows, queries, stride, table, size, out, top):  # type: ignore[no-untyped-def]
         """The scores of the table's first `VECTORS` entries, in rows of `SCORES`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
@@ -139,26 +150,26 @@ def span_products(element: Element) -> tuple[Callable[..., None], Callable[..., 
             now, later = (
                 [pointer_to(table[by + at], word) for at in vectors] for by in (0, VECTORS)
             )
-            for step in loop(0, (size + (pair - 1)) // pair):
-                multiply_step(element, sums, starts, step, [keys + step * LANES for keys in now])
-                for keys in later:
-                    prefetch(keys + step * LANES)
+            for fetch in _fetching_once(sums, top):
+                for step in loop(0, (size + (pair - 1)) // pair):
+                    multiply_step(element, sums, starts, step, [at + step * LANES for at in now])
+                    fetch(at + step * LANES for at in later)
 
         emit_tile(rows, out, SCORES, accumulate)
 
     @primitive
-    def times_values(rows, shares, table, count, size, channel, out, stride):  # type: ignore[no-untyped-def]
+    def times_values(rows, shares, table, count, size, channel, out, stride, top):  # type: ignore[no-untyped-def]
         """`PANEL` channels of the table's first `count` entries, weighted by rows of `SPAN`."""
 
         def accumulate(sums: Sums, vectors: range) -> None:
-            for group in loop(0, count):
-                starts = [shares + (row * SPAN + group * LANES) for row in range(len(sums))]
-                now, later = (pointer_to(table[group + by], word) for by in (0, VECTORS))
-                for step in loop(0, LANES // pair):
-                    places = [step * size + channel + vector * LANES for vector in vectors]
-                    multiply_step(element, sums, starts, step, [now + at for at in places])
-                    for at in places:
-                        prefetch(later + at)
+            for fetch in _fetching_once(sums, top):
+                for group in loop(0, count):
+                    starts = [shares + (row * SPAN + group * LANES) for row in range(len(sums))]
+                    now, later = (pointer_to(table[group + by], word) for by in (0, VECTORS))
+                    for step in loop(0, LANES // pair):
+                        places = [step * size + channel + vector * LANES for vector in vectors]
+                        multiply_step(element, sums, starts, step, [now + at for at in places])
+                        fetch(later + at for at in places)
 
         emit_tile(rows, out + channel, stride, accumulate)
 
