@@ -76,7 +76,7 @@ def requests_for(count, prompt_tokens, output_tokens, fields):
     ]
 
 
-def run_setup(name, interfaces, only):
+def run_setup(name, interfaces, only, repeats):
     model, flags, _, workloads = SETUPS[name]
     model, loading = locate(model)
     flags = flags | loading | {"device": "cpu"}
@@ -89,16 +89,12 @@ def run_setup(name, interfaces, only):
             measured.append(limits.measure())
             send(requests_for(2, 70, 4, {}))  # compiles and records
             for label, workload in workloads.items():
-                rows[label][interface] = time_workload(send, workload)
+                timings = [send(requests_for(*workload)) for _ in range(repeats)]
+                rows[label][interface] = min(filter(None, timings), default=None)
     machine = limits.Limits(*map(max, limits.measure(), *measured))  # on a shared host they drift
     for label, timings in rows.items():
         cells = [describe(each, workloads[label], roofline, machine) for each in timings.values()]
         print("|", " | ".join([f"{name}: {label}", *cells]), "|", flush=True)
-
-
-def time_workload(send, workload):
-    """The better of two runs, each with prompts of its own."""
-    return min(filter(None, (send(requests_for(*workload)) for _ in range(2))), default=None)
 
 
 def describe(timing, workload, roofline, machine):
@@ -114,10 +110,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression on the rows' names")
     parser.add_argument("--interfaces", nargs="+", choices=CLIENTS, default=list(CLIENTS))
+    parser.add_argument("--repeats", type=int, default=1, help="the best of so many runs counts")
     parser.add_argument("--setup", choices=SETUPS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.setup:
-        run_setup(options.setup, options.interfaces, options.only)
+        run_setup(options.setup, options.interfaces, options.only, options.repeats)
         sys.exit()
     began = time.perf_counter()
     print("| Tokens/s (share of the limit) |", " | ".join(options.interfaces), "|")
