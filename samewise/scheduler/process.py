@@ -19,6 +19,7 @@ from msgspec import msgpack
 from samewise.args import Context, current, publish
 from samewise.contracts import messages
 from samewise.contracts.errors import SamewiseError
+from samewise.contracts.plan import Pick, Sampler, Segment, StepPlan, StepRunner
 from samewise.scheduler.loop import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -104,10 +105,18 @@ def _run(channel: Channel) -> None:
     logging.getLogger("samewise").setLevel(current().args.log_level.upper())
     with closing(start_executor(current())) as runner:
         scheduler = Scheduler(current(), runner)
+        _warm_up(runner)
         gc.collect()
         gc.freeze()  # a full collection of all this would stall every stream
         channel.send(messages.Ready(scheduler.max_total_tokens))
         serve(scheduler, channel)
+
+
+def _warm_up(runner: StepRunner) -> None:
+    """A step on the null page, so that no request waits for kernels to load or be recorded."""
+    null_page = bytes(4)
+    runner.launch(StepPlan([Segment(0, [0], null_page, [Pick(0, Sampler())], null_page)]))
+    runner.collect()
 
 
 def _end_with_front(folder: Path) -> None:
