@@ -163,7 +163,7 @@ def _finish_row(a: _Product, sums: Floats, panel: int, index: int, first: int, c
 def _choose_slices(a: _Product, rows: int, tiles: int) -> tuple[int, int]:
     """The channels in a slice of the panel, and how many bytes ahead to fetch."""
     if tiles == 1 and rows * VECTORS <= SUM_VECTORS:  # each weight is read only once
-        return a.depth, _SLICE_BYTES
+        return a.depth, _SLICE_BYTES * (1 + rows // 4)  # a tall tile is slow to catch up
     channels = min(a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1], a.depth)
     return channels, int(channels * (a.panel_bytes / a.depth))
 
