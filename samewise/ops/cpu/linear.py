@@ -159,15 +159,6 @@ def _finish_row(a: _Product, sums: Floats, panel: int, index: int, first: int, c
         store(row(a.out, index) + (first + at), y, count - at)
 
 
-@helper
-def _choose_slices(a: _Product, rows: int, tiles: int) -> tuple[int, int]:
-    """The channels in a slice of the panel, and how many bytes ahead to fetch."""
-    if tiles == 1 and rows * VECTORS <= SUM_VECTORS:  # each weight is read only once
-        return a.depth, _SLICE_BYTES * (1 + rows // 4)  # a tall tile is slow to catch up
-    channels = min(a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1], a.depth)
-    return channels, int(channels * (a.panel_bytes / a.depth))
-
-
 @cache
 def _product_kernel(format: Format) -> Kernel:
     prepare, multiply_tile, height = format.prepare, format.multiply, format.height
@@ -193,7 +184,12 @@ def _product_kernel(format: Format) -> Kernel:
         weights, channel_bytes = a.weights + panel * a.panel_bytes, a.panel_bytes / a.depth
         tiles = -(-rows // height)
         low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
-        cut, lead = _choose_slices(a, rows, tiles)
+        # The channels in a slice, and how many bytes ahead to fetch. Moved to a helper, these
+        # lines made LLVM spill AVX2's sums.
+        cut = a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1]
+        rereads = tiles > 1 or rows * VECTORS > SUM_VECTORS
+        cut = min(cut, a.depth) if rereads else a.depth
+        lead = int(cut * channel_bytes) if rereads else _SLICE_BYTES * (1 + rows // 4)
 
         for start in range(0, a.depth, cut):
             end, done = min(start + cut, a.depth), 0
