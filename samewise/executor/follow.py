@@ -67,6 +67,7 @@ def _exit_with_parent(folder: Path) -> None:
 def _exit(fault: str | None) -> NoReturn:
     if fault:
         print(f"Rank {sys.argv[2]}: {fault}", file=sys.stderr, flush=True)
+        time.sleep(0.5)  # if the parent's death is the cause, `_exit_with_parent` must clean up
     os._exit(1 if fault else 0)  # an orderly exit would wait for the threads that watch peers
 
 
