@@ -184,8 +184,8 @@ def _product_kernel(format: Format) -> Kernel:
         weights, channel_bytes = a.weights + panel * a.panel_bytes, a.panel_bytes / a.depth
         tiles = -(-rows // height)
         low, taller = divmod(rows, tiles)  # even heights, since a low tile is slow
-        # The channels in a slice, and how many bytes ahead to fetch. Moved to a helper, these
-        # lines made LLVM spill AVX2's sums.
+        # The channels in a slice, and how many bytes ahead to fetch. They stay inline: in a
+        # helper, LLVM spills AVX2's sums.
         cut = a.slice_depth * _SLICE_SIZES[min(tiles, len(_SLICE_SIZES)) - 1]
         rereads = tiles > 1 or rows * VECTORS > SUM_VECTORS
         cut = min(cut, a.depth) if rereads else a.depth
